@@ -1,0 +1,48 @@
+//! The pass, the loop around it and the lock. All remembered state lives here.
+
+mod backoff;
+mod clean;
+mod interests;
+mod lock;
+mod memory;
+mod narrate;
+mod pass;
+mod run;
+mod start;
+mod survey;
+mod systemd;
+mod tell;
+
+pub use clean::{clean, preview_clean};
+pub use run::{Until, run};
+pub use survey::{Inspection, Settle, inspect};
+
+use crate::config::ConfigError;
+use crate::model::{Finding, Snapshot, Work};
+
+/// Why a command did nothing at all.
+#[derive(Debug)]
+pub enum Refusal {
+    BadConfig(Finding),
+    Failed(Finding),
+}
+
+impl From<ConfigError> for Refusal {
+    fn from(error: ConfigError) -> Self {
+        Self::BadConfig(error.finding())
+    }
+}
+
+impl Refusal {
+    pub fn finding(&self) -> &Finding {
+        let (Self::BadConfig(finding) | Self::Failed(finding)) = self;
+        finding
+    }
+}
+
+/// How a command left the node.
+#[derive(Debug, Default)]
+pub struct Ending {
+    pub snapshot: Snapshot,
+    pub work: Work,
+}

@@ -1,0 +1,178 @@
+//! The command line, and the variables that stand in for it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+
+use crate::config::{Override, Sources};
+use crate::host::Host;
+use crate::model::PciAddress;
+
+const AFTER_HELP: &str = "\
+Without a command it makes the shares, then stays and follows the host and its configuration.
+Shares are counted, not enforced: containers on one GPU compete for its memory and time.
+
+Exit status: 0 done, 1 an error finding or --wait ran out, 2 bad usage, 78 bad configuration.";
+
+/// Lets several Kubernetes pods use one NVIDIA, AMD or Intel GPU.
+#[derive(Debug, Parser)]
+#[command(name = "gpushare-agent", version, after_help = AFTER_HELP)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
+    /// Make the shares and exit
+    #[arg(long, env = "GPUSHARE_ONCE", value_parser = BoolishValueParser::new())]
+    pub once: bool,
+
+    /// With --once, wait this long for GPUs that lack a driver or nodes, such as 90s or 10m
+    #[arg(long, env = "GPUSHARE_WAIT", value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub wait: Option<Duration>,
+
+    /// Show what would change, and change nothing
+    #[arg(long, env = "GPUSHARE_DRY_RUN", value_parser = BoolishValueParser::new())]
+    pub dry_run: bool,
+
+    /// Override sharing that someone else set up in GKE's gpu_config.json
+    #[arg(long, env = "GPUSHARE_FORCE", value_parser = BoolishValueParser::new())]
+    force: bool,
+
+    #[command(flatten, next_help_heading = "Options of every command")]
+    pub common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Common {
+    /// Shares per GPU, 1 to 1000 [default: 4]
+    #[arg(
+        long,
+        global = true,
+        env = "GPUSHARE_SHARES",
+        value_name = "N",
+        allow_negative_numbers = true
+    )]
+    shares: Option<String>,
+
+    /// How shares reach the scheduler: stock or links [default: stock]
+    #[arg(long, global = true, env = "GPUSHARE_ADVERTISE", value_name = "MODE")]
+    advertise: Option<String>,
+
+    /// The configuration, with config.d beside it [default: /etc/gpushare/config.toml]
+    #[arg(long, global = true, env = "GPUSHARE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Take this folder for the host's /
+    #[arg(long, global = true, env = "GPUSHARE_ROOT", value_name = "DIR", default_value = "/")]
+    root: PathBuf,
+
+    /// The form of the result
+    #[arg(
+        long,
+        global = true,
+        env = "GPUSHARE_OUTPUT",
+        value_name = "FORM",
+        default_value = "text"
+    )]
+    pub output: Form,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Show the GPUs, their shares and the findings
+    Status,
+    /// Validate the configuration against this host
+    Check,
+    /// Print the node's labels
+    Labels {
+        /// A line each for Node Feature Discovery, or one list for the kubelet's --node-labels
+        #[arg(long, env = "GPUSHARE_FORMAT", default_value = "nfd")]
+        format: LabelFormat,
+    },
+    /// Undo everything that the agent made, even with a broken configuration
+    Clean {
+        /// Show what would change, and change nothing
+        #[arg(long, env = "GPUSHARE_DRY_RUN", value_parser = BoolishValueParser::new())]
+        dry_run: bool,
+    },
+    /// The agent's own child process
+    #[command(hide = true)]
+    AskNvml(AskNvml),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct AskNvml {
+    #[arg(long)]
+    pub library: PathBuf,
+    #[arg(long)]
+    pub dev: Option<PathBuf>,
+    pub gpus: Vec<PciAddress>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Form {
+    Text,
+    Json,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum LabelFormat {
+    Nfd,
+    Kubelet,
+}
+
+/// Exits with 2 on bad usage, and with 0 after `--help`.
+pub fn parse() -> (Args, Host, Sources) {
+    let mut command = Args::command();
+    let matches = command.get_matches_mut();
+    let args = Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let checked = misuse(&args, &matches).map_or_else(|| args.host_and_sources(&matches), Err);
+    let (host, sources) =
+        checked.unwrap_or_else(|it| command.error(ErrorKind::InvalidValue, it).exit());
+    (args, host, sources)
+}
+
+fn is_typed(matches: &ArgMatches, id: &str) -> bool {
+    matches.value_source(id) == Some(ValueSource::CommandLine)
+}
+
+/// Only typed flags can conflict: a pod's variables are still set when someone runs `status` in it.
+fn misuse(args: &Args, matches: &ArgMatches) -> Option<String> {
+    let Some(command) = matches.subcommand_name() else {
+        return (is_typed(matches, "wait") && !args.once).then(|| "--wait needs --once".into());
+    };
+    let applies = |id: &str| id == "dry_run" && command == "clean";
+    let stray = ["once", "wait", "dry_run", "force"]
+        .into_iter()
+        .find(|id| is_typed(matches, id) && !applies(id))?;
+    Some(format!("--{} does not go with `{command}`", stray.replace('_', "-")))
+}
+
+impl Args {
+    fn host_and_sources(&self, matches: &ArgMatches) -> Result<(Host, Sources), String> {
+        let Common { root, config, shares, advertise, .. } = &self.common;
+        let host =
+            Host::new(root).map_err(|error| format!("--root {}: {error}", root.display()))?;
+        let file = config.as_ref().map(std::path::absolute).transpose();
+        // Checked with the rest of the configuration, so that `clean` works whatever they hold.
+        let given = |id: &str, value: &Option<String>| match (value.clone()?, is_typed(matches, id))
+        {
+            (text, true) => Some(Override { text, origin: format!("--{id}") }),
+            (text, false) if text.is_empty() => None,
+            (text, false) => {
+                Some(Override { text, origin: format!("GPUSHARE_{}", id.to_uppercase()) })
+            }
+        };
+        let sources = Sources {
+            file: file.map_err(|error| format!("--config: {error}"))?,
+            shares: given("shares", shares),
+            advertise: given("advertise", advertise),
+            force: (matches.value_source("force") != Some(ValueSource::DefaultValue))
+                .then_some(self.force),
+        };
+        Ok((host, sources))
+    }
+}

@@ -1,0 +1,30 @@
+use super::reply::{Context, Reply};
+use crate::agent::{self, Refusal, Settle};
+use crate::model::Code;
+use crate::model::text::printable;
+use crate::report;
+
+/// The findings that an edit of the configuration can mend.
+const ABOUT_SETTINGS: [Code; 5] = [
+    Code::IgnoredGpuOffered,
+    Code::LabelCountUnlisted,
+    Code::RuleUnmatched,
+    Code::ShareMemoryUnmet,
+    Code::UnequalShares,
+];
+
+pub async fn run(context: &Context) -> Result<Reply, Refusal> {
+    let Context { host, sources, .. } = context;
+    let mut snapshot = agent::inspect(host, sources, Settle::AsGiven).await?.snapshot;
+    snapshot.findings.retain(|finding| ABOUT_SETTINGS.contains(&finding.code));
+    let files = sources.files(host)?;
+    let mut text = String::from("The configuration is valid.\n");
+    for file in &files {
+        text += &format!("  read {}\n", printable(&file.to_string_lossy()));
+    }
+    if files.is_empty() {
+        text += &format!("  no file at {}\n", sources.main_file(host).1.display());
+    }
+    text += &format!("On this host: {}.\n", report::headline(&snapshot));
+    Ok(context.report(&snapshot, text).failing_on_errors(&snapshot))
+}

@@ -1,0 +1,34 @@
+//! Logs go to the journal if stderr would end up there anyway, and else to stderr.
+
+use std::{env, io};
+
+use nix::sys::stat::fstat;
+use tracing::level_filters::LevelFilter;
+use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::prelude::*;
+
+pub fn init() {
+    let level = env::var("GPUSHARE_LOG").ok().filter(|level| !level.is_empty());
+    let level = level.and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
+    let journal = stderr_is_journal().then(tracing_journald::layer).and_then(Result::ok);
+    let priorities = PriorityMappings {
+        info: Priority::Informational,
+        debug: Priority::Debug,
+        ..PriorityMappings::new()
+    };
+    let journal = journal
+        .map(|it| it.with_priority_mappings(priorities).with_field_prefix(Some("GPUSHARE".into())));
+    let stderr = journal.is_none().then(|| {
+        tracing_subscriber::fmt::layer()
+            .with_writer(io::stderr)
+            .with_target(false)
+            .log_internal_errors(false)
+    });
+    tracing_subscriber::registry().with(level).with(journal).with(stderr).init();
+}
+
+/// The variable is inherited by any shell in a unit, so it must name this very stream.
+fn stderr_is_journal() -> bool {
+    let stream = fstat(io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
+    stream.ok().is_some_and(|stream| env::var("JOURNAL_STREAM") == Ok(stream))
+}

@@ -1,0 +1,39 @@
+//! Arguments in, a result and an exit code out.
+
+mod args;
+mod ask_nvml;
+mod check;
+mod clean;
+mod labels;
+mod logging;
+mod provision;
+mod reply;
+mod status;
+
+use std::process::ExitCode;
+
+use args::{Args, Command};
+use reply::{Context, Reply, cannot_start};
+
+use crate::agent::Refusal;
+
+pub fn main() -> ExitCode {
+    let (args, host, sources) = args::parse();
+    logging::init();
+    let context = Context { host, sources, form: args.common.output };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let reply = runtime.map_err(cannot_start).and_then(|it| it.block_on(run(&args, &context)));
+    reply.unwrap_or_else(|refusal| context.refuse(&refusal)).send()
+}
+
+async fn run(args: &Args, context: &Context) -> Result<Reply, Refusal> {
+    match &args.command {
+        None if args.dry_run => provision::preview(context).await,
+        None => provision::run(context, args.once, args.wait).await,
+        Some(Command::Status) => status::run(context).await,
+        Some(Command::Check) => check::run(context).await,
+        Some(Command::Labels { format }) => labels::run(context, *format).await,
+        Some(Command::Clean { dry_run }) => clean::run(context, *dry_run || args.dry_run),
+        Some(Command::AskNvml(question)) => Ok(ask_nvml::run(question)),
+    }
+}

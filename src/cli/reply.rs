@@ -1,0 +1,99 @@
+//! What a command prints, and how it exits.
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use super::args::Form;
+use crate::agent::{Inspection, Refusal};
+use crate::config::Sources;
+use crate::host::Host;
+use crate::model::{Code, Shares, Snapshot, Work};
+use crate::report;
+
+const FAILURE: u8 = 1;
+/// `EX_CONFIG` of sysexits.h.
+const BAD_CONFIG: u8 = 78;
+
+/// What every command is given.
+pub struct Context {
+    pub host: Host,
+    pub sources: Sources,
+    pub form: Form,
+}
+
+#[derive(Debug, Default)]
+pub struct Reply {
+    stdout: String,
+    stderr: String,
+    status: u8,
+}
+
+impl Reply {
+    pub fn new(stdout: String) -> Self {
+        Self { stdout, ..Self::default() }
+    }
+
+    pub fn failing_on_errors(self, snapshot: &Snapshot) -> Self {
+        Self { status: if snapshot.has_errors() { FAILURE } else { 0 }, ..self }
+    }
+
+    pub fn send(self) -> ExitCode {
+        io::stderr().write_all(self.stderr.as_bytes()).ok();
+        match io::stdout().write_all(self.stdout.as_bytes()).and_then(|()| io::stdout().flush()) {
+            // A reader such as `head` may leave early, but a full disk must not pass for success.
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+                writeln!(io::stderr(), "error: cannot print the result: {error}").ok();
+                FAILURE.into()
+            }
+            _ => self.status.into(),
+        }
+    }
+}
+
+impl Context {
+    /// `text` and the findings, or the snapshot as JSON.
+    pub fn report(&self, snapshot: &Snapshot, text: String) -> Reply {
+        Reply::new(match self.form {
+            Form::Text => text + &report::findings(&snapshot.findings),
+            Form::Json => report::json(snapshot, None),
+        })
+    }
+
+    /// The result of a dry run, after `text`.
+    pub fn preview(
+        &self,
+        Inspection { snapshot, changes, .. }: &Inspection,
+        text: String,
+    ) -> Reply {
+        let reply = match self.form {
+            Form::Text => self.report(snapshot, text + &report::diff(changes)),
+            Form::Json => Reply::new(report::json(snapshot, Some(changes))),
+        };
+        reply.failing_on_errors(snapshot)
+    }
+
+    pub fn refuse(&self, refusal: &Refusal) -> Reply {
+        let snapshot = Snapshot::new(Shares::default(), [refusal.finding().clone()]);
+        Reply {
+            stdout: if self.form == Form::Json {
+                report::json(&snapshot, None)
+            } else {
+                String::new()
+            },
+            stderr: report::findings(&snapshot.findings).trim_start().into(),
+            status: if matches!(refusal, Refusal::BadConfig(_)) { BAD_CONFIG } else { FAILURE },
+        }
+    }
+}
+
+pub fn work_text(work: &Work) -> String {
+    match report::work_lines(work) {
+        lines if lines.is_empty() => "Nothing was changed.\n".into(),
+        lines => format!("Changes:\n  {}\n", lines.join("\n  ")),
+    }
+}
+
+pub fn cannot_start(error: io::Error) -> Refusal {
+    let fix = "raise the process's limits on open files and memory";
+    Refusal::Failed(Code::StartFailed.error(format!("cannot set up the event loop: {error}"), fix))
+}

@@ -1,0 +1,104 @@
+//! Finding the files and layering them: the main file, its drop-ins, then variables and flags.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::error::{ConfigError, Invalid};
+use super::{Settings, Sizing, file, value};
+use crate::host::{self, Context, Host};
+
+const DEFAULT_FILE: &str = "/etc/gpushare/config.toml";
+const MAX_TOTAL_BYTES: u64 = 1 << 20;
+
+/// Where settings come from, besides the host's default files.
+#[derive(Debug, Clone, Default)]
+pub struct Sources {
+    /// `--config`, as an absolute path outside `--root`.
+    pub file: Option<PathBuf>,
+    pub shares: Option<Override>,
+    pub advertise: Option<Override>,
+    pub force: Option<bool>,
+}
+
+/// A top-level key from a flag or a variable, not yet checked.
+#[derive(Debug, Clone)]
+pub struct Override {
+    pub text: String,
+    pub origin: String,
+}
+
+impl Sources {
+    /// Whether the caller asked for particular settings.
+    pub fn are_given(&self) -> bool {
+        self.file.is_some() || self.shares.is_some() || self.advertise.is_some()
+    }
+
+    /// The main file, and the file system to look for it in.
+    pub fn main_file(&self, host: &Host) -> (Host, &Path) {
+        match &self.file {
+            Some(file) => (Host::unrooted(), file),
+            None => (host.clone(), Path::new(DEFAULT_FILE)),
+        }
+    }
+
+    pub fn drop_in_folder(main_file: &Path) -> PathBuf {
+        main_file.with_file_name("config.d")
+    }
+
+    /// The files to read, in order.
+    pub fn files(&self, host: &Host) -> Result<Vec<PathBuf>, ConfigError> {
+        let (host, main) = self.main_file(host);
+        // A dangling link is no absent file: falling back to the defaults would change the counts.
+        let expected = self.file.is_some() || host.stamp(main).is_some() || !is_absent(&host, main);
+        let folder = Self::drop_in_folder(main);
+        let names = host.list(&folder).map_err(|error| unreadable(&folder, &error))?;
+        let drop_ins =
+            names.iter().filter(|name| name.ends_with(".toml") && !name.starts_with('.'));
+        let main = expected.then(|| main.to_owned());
+        Ok(main.into_iter().chain(drop_ins.map(|name| folder.join(name))).collect())
+    }
+
+    pub fn load(&self, host: &Host) -> Result<Settings, ConfigError> {
+        let mut settings = Settings::default();
+        let mut allowance = MAX_TOTAL_BYTES;
+        let files = self.files(host)?;
+        let (host, _) = self.main_file(host);
+        for path in files {
+            let content = host
+                .locate(&path)
+                .and_then(|place| host::read_limited(&place, allowance).during("read", &path))
+                .map_err(|error| unreadable(&path, &error))?;
+            allowance -= content.len() as u64;
+            file::merge(&mut settings, &path, &content)?;
+        }
+        if let Some(Override { text, origin }) = &self.shares {
+            let count = value::shares(text.trim()).map_err(|invalid| invalid.at(origin))?;
+            settings.sizing = Sizing { count, origin: origin.clone() };
+        }
+        if let Some(Override { text, origin }) = &self.advertise {
+            settings.advertise = value::advertise(text.trim()).map_err(|it| it.at(origin))?;
+        }
+        settings.force = self.force.unwrap_or(settings.force);
+        Ok(settings)
+    }
+}
+
+fn is_absent(host: &Host, path: &Path) -> bool {
+    matches!(host.open(path), Ok(None))
+}
+
+fn unreadable(path: &Path, error: &host::Error) -> ConfigError {
+    let invalid = match error.kind() {
+        ErrorKind::FileTooLarge => Invalid::new(
+            "with this file the configuration is larger than 1 MiB",
+            "shorten it, or move files that are no configuration out of config.d",
+        ),
+        ErrorKind::NotFound => Invalid::new(
+            "there is no such file, or it is a link that leads nowhere",
+            "create the file, or correct the path",
+        ),
+        ErrorKind::InvalidInput => Invalid::new("not a regular file", "put a TOML file there"),
+        _ => Invalid::new(error.to_string(), error.fix()),
+    };
+    invalid.at(path.display())
+}

@@ -1,0 +1,11 @@
+//! From files, the environment and flags to checked [`Settings`].
+
+mod error;
+mod file;
+mod load;
+mod settings;
+mod value;
+
+pub use error::ConfigError;
+pub use load::{Override, Sources};
+pub use settings::{Count, MAX_SHARES_PER_GPU, Matcher, Rule, Settings, Sizing};

@@ -1,0 +1,117 @@
+//! Single values, checked the same way whether they come from a file, a variable or a flag.
+
+use super::error::Invalid;
+use super::{Count, MAX_SHARES_PER_GPU};
+use crate::model::{Advertise, PciAddress, Vendor};
+
+type Result<T> = std::result::Result<T, Invalid>;
+
+pub fn shares(text: &str) -> Result<Count> {
+    match text.parse() {
+        Ok(count @ 1..=MAX_SHARES_PER_GPU) => Ok(Count::Fixed(count)),
+        Ok(0) => Err(Invalid::new(
+            format!("`shares` must be from 1 to {MAX_SHARES_PER_GPU}, not 0"),
+            "use 1 for an unshared GPU, or `ignore = true` in a [[gpu]] rule to leave one out",
+        )),
+        _ => Err(Invalid::new(
+            format!("`shares` must be a whole number from 1 to {MAX_SHARES_PER_GPU}, not `{text}`"),
+            "give the number of containers that may use one GPU, such as 4",
+        )),
+    }
+}
+
+pub fn share_memory(text: &str) -> Result<Count> {
+    let invalid = |problem: &str| {
+        let fix = "write a size with its unit, such as \"24GiB\" or \"512MiB\"";
+        Invalid::new(format!("`share_memory` {problem}: `{text}`"), fix)
+    };
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let amount = text.strip_suffix(unit).and_then(|amount| amount.parse::<f64>().ok());
+    let amount = amount.ok_or_else(|| invalid("is not a size"))?;
+    let factor: u64 = match unit.trim().to_ascii_lowercase().as_str() {
+        "" => return Err(invalid("has no unit")),
+        "mi" | "mib" => 1 << 20,
+        "gi" | "gib" => 1 << 30,
+        "ti" | "tib" => 1 << 40,
+        "m" | "mb" => 1_000_000,
+        "g" | "gb" => 1_000_000_000,
+        "t" | "tb" => 1_000_000_000_000,
+        _ => return Err(invalid("has an unknown unit")),
+    };
+    match (amount * factor as f64).round() as u64 {
+        bytes if bytes < 1 << 20 => Err(invalid("is less than 1 MiB")),
+        bytes if bytes > 1 << 50 => Err(invalid("is more than 1024 TiB")),
+        bytes => Ok(Count::ByMemory(bytes)),
+    }
+}
+
+pub fn advertise(text: &str) -> Result<Advertise> {
+    text.parse().map_err(|_| {
+        Invalid::new(format!("`advertise` has no mode `{text}`"), "use \"stock\" or \"links\"")
+    })
+}
+
+pub fn vendor(text: &str) -> Result<Vendor> {
+    text.parse().map_err(|_| {
+        Invalid::new(format!("`{text}` is not a `vendor`"), "use \"nvidia\", \"amd\" or \"intel\"")
+    })
+}
+
+pub fn pci(text: &str) -> Result<PciAddress> {
+    text.parse().map_err(|_| {
+        let fix = "write it as `lspci -D` does, such as \"0000:3b:00.0\"";
+        Invalid::new(format!("`pci` is not a PCI address: `{text}`"), fix)
+    })
+}
+
+pub fn uuid(text: &str) -> Result<String> {
+    if !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+        return Ok(text.into());
+    }
+    let fix = "copy it whole from `gpushare-agent status --output json`; only `model` is a glob";
+    Err(Invalid::new(format!("`uuid` is not a GPU's UUID: `{text}`"), fix))
+}
+
+pub fn model(text: &str) -> Result<String> {
+    if text.is_empty() || text.len() > 256 {
+        let fix = "give a name from `gpushare-agent status`, or a glob such as \"*T4*\"";
+        return Err(Invalid::new("`model` must have 1 to 256 characters", fix));
+    }
+    Ok(text.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for text in ["24GiB", "24Gi", "24 gib", "24576 MiB", "24.0GiB"] {
+            assert_eq!(share_memory(text), Ok(Count::ByMemory(24 << 30)), "{text}");
+        }
+        assert_eq!(share_memory("1.5GB"), Ok(Count::ByMemory(1_500_000_000)));
+    }
+
+    #[test]
+    fn a_bad_size_names_its_fault() {
+        for (text, fault) in [
+            ("24", "no unit"),
+            ("24 gigs", "unknown unit"),
+            ("GiB", "not a size"),
+            ("-1GiB", "not a size"),
+            ("1.2.3GiB", "not a size"),
+            ("0GiB", "less than"),
+            ("99999999999999999999999TiB", "more than"),
+        ] {
+            assert!(share_memory(text).unwrap_err().problem.contains(fault), "{text}");
+        }
+    }
+
+    #[test]
+    fn shares_run_from_one_to_a_thousand() {
+        assert_eq!([shares("1"), shares("1000")], [Ok(Count::Fixed(1)), Ok(Count::Fixed(1000))]);
+        for text in ["0", "1001", "-1", "4.5", "", "many"] {
+            assert!(shares(text).is_err(), "{text}");
+        }
+    }
+}

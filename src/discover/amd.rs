@@ -1,0 +1,104 @@
+//! AMD GPUs: one for each KFD node, so each partition of an MI300 is a GPU of its own.
+
+use std::path::PathBuf;
+
+use super::drm::Minors;
+use super::kfd::{Node, Topology};
+use super::pci::Device;
+use super::recall::Identity;
+use super::{Look, Verdict, names};
+use crate::host::{Host, Result};
+use crate::model::{Gpu, GpuId, SkipReason, Vendor};
+
+/// A KFD node with the DRM device that it names.
+struct Unit {
+    node: Node,
+    minors: Minors,
+    partition_folder: Option<PathBuf>,
+}
+
+pub(super) fn judge(look: &mut Look, device: &Device) -> Result<Verdict> {
+    let host = look.host;
+    let not_ready = |detail: String| Ok(Verdict::Skip(SkipReason::NoDeviceNode, detail));
+    let topology = match &mut look.topology {
+        Some(topology) => topology,
+        unread => unread.insert(Topology::read(host)?),
+    };
+    let mut units = units(host, device, topology)?;
+    units.sort_by_key(|unit| unit.node.partition());
+    look.failures.extend(topology.failure());
+    if units.is_empty() {
+        return not_ready("no KFD node names its render node".into());
+    }
+    if !host.is_node("/dev/kfd")? {
+        return not_ready("/dev/kfd is not a device node".into());
+    }
+
+    // The mode counts too, so that an id does not change while the partitions come up one by one.
+    let mode = look.attempt(host.attribute(device.folder.join("current_compute_partition")));
+    let partitioned = units.iter().any(|unit| unit.partition_folder.is_some())
+        || mode.is_some_and(|mode| ["DPX", "TPX", "QPX", "CPX"].contains(&mode.as_str()));
+    let (model, uuid) = name_and_uuid(look, device);
+
+    let mut gpus = Vec::new();
+    for Unit { node, minors, partition_folder } in &units {
+        let Some(nodes) = minors.nodes(host)? else { continue };
+        let whole_card = || host.attribute(device.folder.join("mem_info_vram_total"));
+        let memory_bytes = match node.memory_bytes {
+            None if !partitioned => look.attempt(whole_card()).and_then(|it| it.parse().ok()),
+            known => known,
+        };
+        gpus.push(Gpu {
+            id: GpuId { pci: device.address, partition: partitioned.then(|| node.partition()) },
+            model: model.clone(),
+            uuid: uuid.clone(),
+            memory_bytes,
+            integrated: node.is_integrated(),
+            partition_folder: partition_folder.clone(),
+            ..device.gpu(host, Vendor::Amd, nodes)
+        });
+    }
+    match units.first() {
+        Some(unit) if gpus.is_empty() => not_ready(unit.minors.missing()),
+        _ => Ok(Verdict::Usable(gpus)),
+    }
+}
+
+fn units(host: &Host, device: &Device, topology: &Topology) -> Result<Vec<Unit>> {
+    let own = Minors::of(host, &device.folder)?;
+    let mut units = Vec::new();
+    for &node in topology.nodes.iter().filter(|node| node.is_in_slot_of(device.address)) {
+        if Some(node.render_minor) == own.render {
+            units.push(Unit { node, minors: own, partition_folder: None });
+        } else if device.address.function == 0 {
+            // Further partitions sit on platform devices. A node on PCI is another function's.
+            let folder =
+                host.resolve(format!("/sys/class/drm/renderD{}/device", node.render_minor))?;
+            if folder.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"amdgpu_xcp"))
+            {
+                let minors = Minors::of(host, &folder)?;
+                units.push(Unit { node, minors, partition_folder: Some(folder) });
+            }
+        }
+    }
+    Ok(units)
+}
+
+/// Reading `unique_id` wakes a sleeping GPU, so it is done once per binding.
+fn name_and_uuid(look: &mut Look, device: &Device) -> (Option<String>, Option<String>) {
+    let host = look.host;
+    let read = || {
+        let model = host.attribute(device.folder.join("product_name"))?;
+        let uuid = host.attribute(device.folder.join("unique_id"))?;
+        Ok(Identity { model, uuid, ..Identity::default() })
+    };
+    match look.recall.binding(device, None, read) {
+        Ok(binding) => {
+            (binding.model_or_else(|| names::look_up(host, device)), binding.identity.uuid.clone())
+        }
+        Err(failure) => {
+            look.failures.push(failure);
+            (names::look_up(host, device), None)
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! From `/sys`, `/proc` and `/dev` to an [`Inventory`]. No GPU is ever opened.
+
+mod amd;
+mod drm;
+mod intel;
+mod kfd;
+mod names;
+mod nvidia;
+pub mod nvml;
+mod pci;
+mod recall;
+
+use std::io::ErrorKind;
+
+pub use nvidia::DRIVER_CONTAINER_ROOT;
+pub use recall::Recall;
+
+use crate::host::{self, Host};
+use crate::model::{Code, Finding, Gpu, Inventory, SkipReason, Vendor};
+use pci::Device;
+
+/// What a vendor's module makes of one PCI device.
+enum Verdict {
+    Usable(Vec<Gpu>),
+    Skip(SkipReason, String),
+}
+
+/// One look at the host, with what the vendors' modules have in common.
+struct Look<'a> {
+    host: &'a Host,
+    recall: &'a mut Recall,
+    /// Read when the first AMD GPU asks for it.
+    topology: Option<kfd::Topology>,
+    /// Reads that failed for the device in hand, without ending the look at it.
+    failures: Vec<host::Error>,
+}
+
+/// Fails only if the PCI bus itself cannot be read, when nothing may be concluded at all.
+pub fn inventory(host: &Host, recall: &mut Recall) -> host::Result<Inventory> {
+    let addresses = pci::addresses(host)?;
+    if !recall.gpus.is_empty() && !host.exists(pci::BUS) {
+        return Err(host::Error::new("list", pci::BUS, ErrorKind::NotFound.into()));
+    }
+    let mut look = Look { host, recall, topology: None, failures: Vec::new() };
+    let mut inventory = Inventory::default();
+    let mut devices = Vec::new();
+    for address in addresses {
+        let mut found = Vec::new();
+        let mut skipped = None;
+        if let Some(device) = look.attempt(Device::read(host, address)) {
+            match look.judge(&device) {
+                Verdict::Usable(gpus) => found = gpus,
+                Verdict::Skip(reason, detail) => skipped = Some(device.skipped(reason, detail)),
+            }
+            devices.push(device);
+        }
+        if let Some(failure) = look.failures.drain(..).next() {
+            inventory.findings.push(read_failed(&failure));
+            found = look.recall.fill_gaps(host, address, found);
+        }
+        inventory.skipped.extend(skipped.filter(|_| found.is_empty()));
+        inventory.gpus.append(&mut found);
+    }
+    inventory.nvidia_minors = nvidia::reserved_minors(&devices, recall);
+    recall.update(&devices, &mut inventory);
+    Ok(inventory)
+}
+
+impl Look<'_> {
+    /// Notes a failed read and goes on without its value.
+    fn attempt<T>(&mut self, read: host::Result<Option<T>>) -> Option<T> {
+        read.map_err(|failure| self.failures.push(failure)).ok().flatten()
+    }
+
+    fn judge(&mut self, device: &Device) -> Verdict {
+        let Some(vendor) = device.vendor() else {
+            let detail = format!("not an NVIDIA, AMD or Intel GPU ({})", device.describe());
+            return Verdict::Skip(SkipReason::DisplayOnly, detail);
+        };
+        if let Some(refusal) = refusal(device, vendor) {
+            return refusal;
+        }
+        let verdict = match vendor {
+            Vendor::Nvidia => nvidia::judge(self, device),
+            Vendor::Amd => amd::judge(self, device),
+            Vendor::Intel => intel::judge(self, device),
+        };
+        verdict.unwrap_or_else(|failure| {
+            let detail = failure.to_string();
+            self.failures.push(failure);
+            Verdict::Skip(SkipReason::NoDeviceNode, detail)
+        })
+    }
+}
+
+/// The reasons to pass a device over that are the same for every vendor.
+fn refusal(device: &Device, vendor: Vendor) -> Option<Verdict> {
+    let wanted = vendor.drivers().join(" or ");
+    let (reason, detail) = match device.driver.as_deref() {
+        None => (SkipReason::NoDriver, format!("the {wanted} driver is not bound to it")),
+        Some(driver) if driver.contains("vfio") || matches!(driver, "pci-stub" | "pciback") => {
+            (SkipReason::Vfio, format!("{driver} holds it for a virtual machine"))
+        }
+        Some(driver) if !vendor.drivers().contains(&driver) => {
+            (SkipReason::NoDriver, format!("it is bound to {driver}, not to {wanted}"))
+        }
+        Some(_) if device.has_virtual_functions => {
+            (SkipReason::SriovParent, "its virtual functions are shared in its place".into())
+        }
+        Some(_) => return None,
+    };
+    Some(Verdict::Skip(reason, detail))
+}
+
+fn read_failed(failure: &host::Error) -> Finding {
+    Code::ReadFailed
+        .warning(format!("{failure}; what was known before still stands"), failure.fix())
+}

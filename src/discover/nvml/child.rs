@@ -1,0 +1,57 @@
+//! The child's side: the only code that loads NVML.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+
+use super::Answer;
+use crate::model::PciAddress;
+
+/// Errors are in words, for a finding.
+pub type Reply = Result<BTreeMap<PciAddress, Result<Answer, String>>, String>;
+
+pub fn answer(library: &Path, dev: Option<&Path>, gpus: &[PciAddress]) -> Reply {
+    // Should the library hang, this process must not outlive an agent that was killed.
+    set_pdeathsig(Signal::SIGKILL).ok();
+    if let Some(dev) = dev {
+        // Without the right to mount, NVML can still do with the nodes of this /dev.
+        show_as_dev(dev).ok();
+    }
+    let nvml = Nvml::builder().lib_path(library.as_os_str()).init().map_err(describe)?;
+    Ok(gpus.iter().map(|&pci| (pci, ask(&nvml, pci).map_err(describe))).collect())
+}
+
+/// In a private mount namespace, so that NVML finds the driver container's nodes and does not
+/// make a second set on the host.
+fn show_as_dev(dev: &Path) -> nix::Result<()> {
+    const NONE: Option<&str> = None;
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
+    mount(Some(dev), "/dev", NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
+}
+
+fn ask(nvml: &Nvml, pci: PciAddress) -> Result<Answer, NvmlError> {
+    let gpu = nvml.device_by_pci_bus_id(pci.to_string())?;
+    let memory_bytes = match gpu.memory_info() {
+        Ok(memory) => Some(memory.total),
+        // Unified memory, or a driver before 510: asking again would not help.
+        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => None,
+        Err(error) => return Err(error),
+    };
+    let (model, uuid, minor) = (gpu.name().ok(), gpu.uuid().ok(), gpu.minor_number().ok());
+    Ok(Answer { model, uuid, minor, memory_bytes })
+}
+
+fn describe(error: NvmlError) -> String {
+    match error {
+        NvmlError::LibloadingError(_) => "the library does not load".into(),
+        NvmlError::LibRmVersionMismatch => "driver/library version mismatch".into(),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,43 @@
+//! Finding the NVML library that belongs to the host's driver.
+
+use std::env::consts::ARCH;
+use std::io::Read;
+use std::path::PathBuf;
+
+use crate::discover::nvidia::DRIVER_CONTAINER_ROOT;
+use crate::host::Host;
+
+const NAME: &str = "libnvidia-ml.so.1";
+const GKE_DRIVER_ROOT: &str = "/home/kubernetes/bin/nvidia";
+/// How a 64-bit shared object begins.
+const ELF64: [u8; 5] = *b"\x7fELF\x02";
+
+/// Paths as this process sees them.
+#[derive(Debug)]
+pub struct Library {
+    pub file: PathBuf,
+    /// The driver container's `dev`, which the library expects at `/dev`.
+    pub dev: Option<PathBuf>,
+}
+
+/// The error says why there is none, in words.
+pub fn find(host: &Host) -> Result<Library, String> {
+    let multiarch = format!("usr/lib/{ARCH}-linux-gnu");
+    let debian = format!("{multiarch}/nvidia/current");
+    let folders = [&multiarch, &debian, "usr/lib64", "usr/lib", "lib64", "lib", "usr/local/lib"];
+    let mut cause = format!("the host has no {NAME}");
+    for root in [DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT, ""] {
+        for path in folders.map(|folder| format!("{root}/{folder}/{NAME}")) {
+            let Ok(Some(mut file)) = host.open(&path) else { continue };
+            let mut start = [0; ELF64.len()];
+            if file.read_exact(&mut start).is_err() || start != ELF64 {
+                cause = format!("{path} is not a 64-bit library");
+                continue;
+            }
+            let dev = host.locate(format!("{root}/dev")).ok();
+            let dev = dev.filter(|dev| root == DRIVER_CONTAINER_ROOT && dev.is_dir());
+            return Ok(Library { file: host.locate(&path).map_err(|it| it.to_string())?, dev });
+        }
+    }
+    Err(cause)
+}

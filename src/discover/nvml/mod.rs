@@ -1,0 +1,107 @@
+//! NVML, which alone knows an NVIDIA GPU's memory.
+//!
+//! The library can hang or crash, and keeps the driver from unloading while it is open. So a
+//! short-lived child process asks it, once for each driver binding.
+
+mod child;
+mod library;
+mod probe;
+
+use serde::{Deserialize, Serialize};
+
+pub use child::answer;
+pub use probe::{Outcome, Probe};
+
+use super::Recall;
+use super::nvidia::find_node;
+use super::recall::Binding;
+use crate::host::Host;
+use crate::model::text::listed;
+use crate::model::{Code, Finding, Inventory, PciAddress, SkipReason, Skipped, Vendor};
+
+/// What NVML says of one GPU.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Answer {
+    pub model: Option<String>,
+    pub uuid: Option<String>,
+    pub minor: Option<u32>,
+    pub memory_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    Unasked,
+    Answered,
+    Failed(String),
+}
+
+/// The bound GPUs that NVML has not answered for.
+fn unanswered<'a>(inventory: &Inventory, recall: &'a Recall) -> Vec<(PciAddress, &'a Binding)> {
+    let usable = inventory.gpus.iter().map(|gpu| (gpu.id.pci, Some(gpu.vendor)));
+    usable
+        .chain(nodeless(inventory).map(|gpu| (gpu.pci, gpu.vendor)))
+        .filter(|(_, vendor)| *vendor == Some(Vendor::Nvidia))
+        .filter_map(|(pci, _)| Some((pci, recall.bindings.get(&pci)?)))
+        .filter(|(_, binding)| binding.stamps.is_some() && binding.nvml_state != State::Answered)
+        .collect()
+}
+
+fn nodeless(inventory: &Inventory) -> impl Iterator<Item = &Skipped> {
+    let nvidia = inventory.skipped.iter().filter(|gpu| gpu.vendor == Some(Vendor::Nvidia));
+    nvidia.filter(|gpu| gpu.reason == SkipReason::NoDeviceNode)
+}
+
+/// The question that is still open, if there is one and a library to put it to.
+pub fn probe(host: &Host, inventory: &Inventory, recall: &Recall) -> Option<Probe> {
+    let gpus = Some(unanswered(inventory, recall)).filter(|gpus| !gpus.is_empty())?;
+    Some(Probe {
+        library: library::find(host).ok()?,
+        gpus: gpus.iter().map(|(pci, binding)| (*pci, binding.stamps)).collect(),
+        is_first: gpus.iter().any(|(_, binding)| binding.nvml_state == State::Unasked),
+        may_make_nodes: nodeless(inventory).next().is_some()
+            || !matches!(find_node(host, "nvidiactl"), Ok(Some(_))),
+    })
+}
+
+/// Says what is unknown because NVML is missing or has failed.
+pub fn finding(host: &Host, inventory: &Inventory, recall: &Recall) -> Option<Finding> {
+    let gpus = Some(unanswered(inventory, recall)).filter(|gpus| !gpus.is_empty())?;
+    let cause = library::find(host).err().or_else(|| {
+        gpus.iter().find_map(|(_, binding)| match &binding.nvml_state {
+            State::Failed(cause) => Some(cause.clone()),
+            State::Unasked | State::Answered => None,
+        })
+    })?;
+    Some(unavailable(&cause, &gpus))
+}
+
+fn unavailable(cause: &str, gpus: &[(PciAddress, &Binding)]) -> Finding {
+    let unknown: Vec<_> = gpus.iter().filter(|(_, binding)| binding.nvml.is_none()).collect();
+    let lacks_uuid = unknown.iter().any(|(_, binding)| binding.identity.uuid.is_none());
+    let consequence = match (listed(unknown.iter().map(|(pci, _)| pci)), lacks_uuid) {
+        (gpus, _) if gpus.is_empty() => "its earlier answers still stand".into(),
+        (gpus, true) => format!("the memory and UUID of {gpus} are unknown"),
+        (gpus, false) => format!("the memory of {gpus} is unknown"),
+    };
+    Code::NvmlUnavailable.warning(
+        format!("NVML is unavailable ({cause}), so {consequence}"),
+        "check that `nvidia-smi` works on the host; shares by count are made without NVML",
+    )
+}
+
+impl Recall {
+    /// Takes in NVML's answers, but for a GPU that was bound anew while the child ran.
+    pub fn learn(&mut self, outcome: Outcome) {
+        for (pci, stamps, result) in outcome.0 {
+            let binding = self.bindings.get_mut(&pci).filter(|binding| binding.stamps == stamps);
+            match (binding, result) {
+                (Some(binding), Ok(answer)) => {
+                    binding.nvml = Some(answer);
+                    binding.nvml_state = State::Answered;
+                }
+                (Some(binding), Err(cause)) => binding.nvml_state = State::Failed(cause),
+                (None, _) => {}
+            }
+        }
+    }
+}

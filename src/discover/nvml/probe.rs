@@ -1,0 +1,60 @@
+//! The parent's side: starting the child, and giving up on it.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::process::Command;
+
+use super::Answer;
+use super::child::Reply;
+use super::library::Library;
+use crate::discover::recall::Stamps;
+use crate::model::PciAddress;
+
+const TIME_LIMIT: Duration = Duration::from_secs(10);
+
+/// One question to NVML, not yet asked.
+#[derive(Debug)]
+pub struct Probe {
+    pub(super) library: Library,
+    pub(super) gpus: Vec<(PciAddress, Option<Stamps>)>,
+    /// Whether one of the GPUs has not been asked about since its driver was bound.
+    pub is_first: bool,
+    /// NVML makes the device nodes that it misses, which a command that only reads must not cause.
+    pub may_make_nodes: bool,
+}
+
+#[derive(Debug)]
+pub struct Outcome(pub(super) Vec<(PciAddress, Option<Stamps>, Result<Answer, String>)>);
+
+impl Probe {
+    /// Dropping the future kills the child.
+    pub async fn run(self) -> Outcome {
+        let reply = self.ask().await;
+        let answer = |pci| match &reply {
+            Ok(answers) => answers.get(&pci).cloned().unwrap_or_else(|| Err("no answer".into())),
+            Err(cause) => Err(cause.clone()),
+        };
+        Outcome(self.gpus.iter().map(|&(pci, stamps)| (pci, stamps, answer(pci))).collect())
+    }
+
+    async fn ask(&self) -> Reply {
+        // This path still works after an upgrade has replaced the executable.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("gpushare-agent").args(["ask-nvml", "--library"]).arg(&self.library.file);
+        if let Some(dev) = &self.library.dev {
+            command.arg("--dev").arg(dev);
+        }
+        command.args(self.gpus.iter().map(|(pci, _)| pci.to_string()));
+        command.stdin(Stdio::null()).kill_on_drop(true);
+
+        let output = tokio::time::timeout(TIME_LIMIT, command.output())
+            .await
+            .map_err(|_| format!("it gave no answer in {} s", TIME_LIMIT.as_secs()))?
+            .map_err(|error| format!("its process did not start: {error}"))?;
+        // The library may have printed something before the reply.
+        let last_line = output.stdout.trim_ascii_end().rsplit(|byte| *byte == b'\n').next();
+        serde_json::from_slice(last_line.unwrap_or_default())
+            .unwrap_or_else(|_| Err(format!("its process ended with {}", output.status)))
+    }
+}

@@ -1,0 +1,115 @@
+//! The display and accelerator functions on the PCI bus.
+
+use std::path::{Path, PathBuf};
+
+use crate::host::{Error, Host, Result, Stamp};
+use crate::model::{Entry, Gpu, GpuId, PciAddress, SkipReason, Skipped, Vendor};
+
+pub const BUS: &str = "/sys/bus/pci/devices";
+const CLASS_DISPLAY: u32 = 0x03;
+const CLASS_ACCELERATOR: u32 = 0x12;
+
+#[derive(Debug)]
+pub struct Device {
+    pub address: PciAddress,
+    /// Its folder under `/sys/devices`.
+    pub folder: PathBuf,
+    pub vendor_id: u16,
+    pub device_id: u16,
+    pub driver: Option<String>,
+    /// Changes each time a driver is bound.
+    pub binding: Option<Stamp>,
+    pub numa_node: Option<u32>,
+    pub has_virtual_functions: bool,
+}
+
+pub fn addresses(host: &Host) -> Result<Vec<PciAddress>> {
+    let mut addresses: Vec<_> = host.list(BUS)?.iter().filter_map(|it| it.parse().ok()).collect();
+    addresses.sort_unstable();
+    Ok(addresses)
+}
+
+impl Device {
+    /// `None` for any other kind of device, and for one that has just been unplugged.
+    pub fn read(host: &Host, address: PciAddress) -> Result<Option<Self>> {
+        let folder = host.resolve(Path::new(BUS).join(address.to_string()))?;
+        let class = hex(host, &folder.join("class"))?.map(|class| class >> 16);
+        if !matches!(class, Some(CLASS_DISPLAY | CLASS_ACCELERATOR)) {
+            return Ok(None);
+        }
+        let ids = (hex(host, &folder.join("vendor"))?, hex(host, &folder.join("device"))?);
+        let (Some(vendor_id), Some(device_id)) = ids else { return Ok(None) };
+        let number = |name| Ok(host.attribute(folder.join(name))?.and_then(|it| it.parse().ok()));
+        let device = Self {
+            address,
+            vendor_id: vendor_id as u16,
+            device_id: device_id as u16,
+            driver: match host.entry(folder.join("driver"))? {
+                Some(Entry::Link(to)) => to.file_name().map(|it| it.to_string_lossy().into()),
+                _ => None,
+            },
+            binding: host.stamp(folder.join("driver")),
+            // The kernel's -1 for "unknown" is no u32.
+            numa_node: number("numa_node")?,
+            has_virtual_functions: number("sriov_numvfs")?.is_some_and(|count: u32| count > 0),
+            folder,
+        };
+        // Intel's accelerators are NPUs, and `--wait` must not wait for their GPU driver.
+        let is_npu = class == Some(CLASS_ACCELERATOR) && device.vendor() == Some(Vendor::Intel);
+        Ok((!is_npu).then_some(device))
+    }
+
+    pub fn vendor(&self) -> Option<Vendor> {
+        Vendor::from_pci_id(self.vendor_id)
+    }
+
+    pub fn revision(&self, host: &Host) -> Option<u32> {
+        hex(host, &self.folder.join("revision")).ok().flatten()
+    }
+
+    /// `None` for AMD, whose APUs only the driver tells apart.
+    fn is_integrated(&self) -> Option<bool> {
+        let PciAddress { domain, bus, device, .. } = self.address;
+        match self.vendor()? {
+            Vendor::Nvidia => Some(false),
+            Vendor::Amd => None,
+            Vendor::Intel => Some((domain, bus, device) == (0, 0, 2)),
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        let driver = self.driver.as_deref().unwrap_or("none");
+        format!("{:04x}:{:04x}, driver {driver}", self.vendor_id, self.device_id)
+    }
+
+    pub fn skipped(&self, reason: SkipReason, detail: String) -> Skipped {
+        let (vendor, integrated) = (self.vendor(), self.is_integrated());
+        Skipped { pci: self.address, reason, vendor, integrated, detail }
+    }
+
+    /// A GPU with all that the bus can tell; the vendor's module adds the rest.
+    pub fn gpu(&self, host: &Host, vendor: Vendor, nodes: Vec<PathBuf>) -> Gpu {
+        let driver = self.driver.clone().unwrap_or_default();
+        Gpu {
+            id: GpuId { pci: self.address, partition: None },
+            vendor,
+            driver_version: host.attribute(format!("/sys/module/{driver}/version")).ok().flatten(),
+            driver,
+            uuid: None,
+            model: None,
+            memory_bytes: None,
+            numa_node: self.numa_node,
+            integrated: self.is_integrated().unwrap_or(false),
+            nodes,
+            pci_folder: self.folder.clone(),
+            partition_folder: None,
+        }
+    }
+}
+
+fn hex(host: &Host, path: &Path) -> Result<Option<u32>> {
+    let Some(content) = host.read(path)? else { return Ok(None) };
+    let text = String::from_utf8_lossy(&content);
+    let number = u32::from_str_radix(text.trim().trim_start_matches("0x"), 16);
+    number.map(Some).map_err(|_| Error::garbled(path, "not a hexadecimal number"))
+}

@@ -1,0 +1,124 @@
+//! What discovery must not ask twice, and what it could not see twice.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::nvml;
+use super::pci::Device;
+use crate::host::{Host, Result, Stamp};
+use crate::model::{Gpu, Inventory, PciAddress};
+
+/// Good for one boot.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Recall {
+    pub(super) bindings: BTreeMap<PciAddress, Binding>,
+    /// Every GPU of the last look, vanished ones too.
+    pub(super) gpus: Vec<Gpu>,
+}
+
+/// What tells one binding from the next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Stamps {
+    driver_link: Option<Stamp>,
+    file: Option<Stamp>,
+}
+
+/// The answers that hold for as long as a driver stays bound to a device.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Binding {
+    /// `None` once the driver has let go.
+    pub stamps: Option<Stamps>,
+    pub identity: Identity,
+    catalogue_name: Option<String>,
+    /// May stem from an earlier binding of the same GPU.
+    pub nvml: Option<nvml::Answer>,
+    pub nvml_state: nvml::State,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Identity {
+    pub model: Option<String>,
+    pub uuid: Option<String>,
+    pub minor: Option<u32>,
+    pub excluded: bool,
+}
+
+impl Binding {
+    pub fn minor(&self) -> Option<u32> {
+        self.identity.minor.or(self.nvml.as_ref().and_then(|answer| answer.minor))
+    }
+
+    /// The driver's name for the GPU, or else a catalogue's, which is searched only until found.
+    pub fn model_or_else(&mut self, search: impl FnOnce() -> Option<String>) -> Option<String> {
+        if self.identity.model.is_none() && self.catalogue_name.is_none() {
+            self.catalogue_name = search();
+        }
+        self.identity.model.clone().or(self.catalogue_name.clone())
+    }
+}
+
+impl Recall {
+    /// The device's binding. `read` runs only if the binding is new.
+    pub(super) fn binding(
+        &mut self,
+        device: &Device,
+        file: Option<Stamp>,
+        read: impl FnOnce() -> Result<Identity>,
+    ) -> Result<&mut Binding> {
+        let stamps = Some(Stamps { driver_link: device.binding, file });
+        let binding = match self.bindings.get(&device.address) {
+            Some(current) if current.stamps == stamps => current.clone(),
+            earlier => {
+                let identity = read()?;
+                // Until NVML answers anew, the same GPU still has the same memory.
+                let nvml = earlier
+                    .and_then(|earlier| earlier.nvml.clone())
+                    .filter(|answer| identity.uuid.is_none() || answer.uuid == identity.uuid)
+                    .map(|answer| nvml::Answer { minor: None, ..answer });
+                let nvml_state = nvml::State::Unasked;
+                Binding { stamps, identity, catalogue_name: None, nvml, nvml_state }
+            }
+        };
+        Ok(self.bindings.entry(device.address).insert_entry(binding).into_mut())
+    }
+
+    /// Unreadable is not absent: after a failed read, what was known of a device stands in, for as
+    /// long as its nodes do.
+    pub(super) fn fill_gaps(&self, host: &Host, pci: PciAddress, mut found: Vec<Gpu>) -> Vec<Gpu> {
+        for known in self.gpus.iter().filter(|known| known.id.pci == pci) {
+            if let Some(gpu) = found.iter_mut().find(|gpu| gpu.nodes == known.nodes) {
+                gpu.id = known.id;
+                gpu.model = known.model.clone().or(gpu.model.take());
+                gpu.uuid = gpu.uuid.take().or(known.uuid.clone());
+                gpu.memory_bytes = gpu.memory_bytes.or(known.memory_bytes);
+            } else if found.iter().all(|gpu| gpu.id != known.id)
+                && known.nodes.iter().all(|node| host.is_node(node).unwrap_or(true))
+            {
+                found.push(known.clone());
+            }
+        }
+        found.sort_by_key(|gpu| gpu.id);
+        found
+    }
+
+    /// Notes what is there now, and adds to the inventory what no longer is.
+    pub(super) fn update(&mut self, devices: &[Device], inventory: &mut Inventory) {
+        for (address, binding) in &mut self.bindings {
+            let device = devices.iter().find(|device| device.address == *address);
+            let now = device.and_then(|device| device.binding);
+            if binding.stamps.is_some_and(|stamps| stamps.driver_link != now) {
+                binding.stamps = None;
+            }
+        }
+        // A device that was partitioned anew, or given to a virtual machine, is not missing.
+        let is_accounted_for = |pci| {
+            inventory.gpus.iter().any(|gpu| gpu.id.pci == pci)
+                || inventory.skipped.iter().any(|it| it.pci == pci && !it.reason.is_pending())
+        };
+        self.gpus.retain(|gpu| !is_accounted_for(gpu.id.pci));
+        inventory.vanished.clone_from(&self.gpus);
+        self.gpus.extend_from_slice(&inventory.gpus);
+        self.gpus.sort_by_key(|gpu| gpu.id);
+    }
+}

@@ -1,0 +1,144 @@
+//! The host's file system, under `--root`.
+//!
+//! Callers speak in the host's own paths. Only this module knows where those really are.
+
+mod error;
+mod read;
+mod write;
+
+use std::ffi::OsString;
+use std::fs;
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use nix::errno::Errno;
+
+pub use error::{Context, Error, Result};
+pub use read::{Stamp, read_limited};
+pub use write::{DRAFT_NAME, Durability};
+
+/// A folder of this name, and all below it, is the agent's own.
+const OWN_FOLDER: &str = "gpushare";
+/// As in the kernel.
+const MAX_LINK_HOPS: u32 = 40;
+
+#[derive(Debug, Clone)]
+pub struct Host {
+    root: PathBuf,
+}
+
+impl Host {
+    pub fn new(root: &Path) -> io::Result<Self> {
+        let root = root.canonicalize()?;
+        if root.is_dir() { Ok(Self { root }) } else { Err(Errno::ENOTDIR.into()) }
+    }
+
+    /// The machine as this process sees it, for paths that are taken as typed.
+    pub fn unrooted() -> Self {
+        Self { root: "/".into() }
+    }
+
+    fn is_rooted(&self) -> bool {
+        self.root.parent().is_some()
+    }
+
+    fn under_root(&self, path: &Path) -> PathBuf {
+        self.root.join(path.strip_prefix("/").unwrap_or(path))
+    }
+
+    /// Follows every link in `path` as the host would: absolute targets and `..` stay in the
+    /// root. The path need not exist.
+    pub fn resolve(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = path.as_ref();
+        let mut resolved = PathBuf::from("/");
+        let mut ahead = steps_in_reverse(path);
+        let mut hops = 0;
+        while let Some(step) = ahead.pop() {
+            if step == ".." {
+                resolved.pop();
+                continue;
+            }
+            resolved.push(step);
+            // Whatever else is wrong with the path, the caller's own use of it reports.
+            let Ok(target) = fs::read_link(self.under_root(&resolved)) else { continue };
+            hops += 1;
+            if hops > MAX_LINK_HOPS {
+                return Err(Errno::ELOOP).during("follow", path);
+            }
+            resolved.pop();
+            ahead.extend(steps_in_reverse(&target));
+        }
+        Ok(resolved)
+    }
+
+    /// Where this process finds what `path` leads to.
+    pub fn locate(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        match self.is_rooted() {
+            true => Ok(self.under_root(&self.resolve(path)?)),
+            false => Ok(path.as_ref().into()),
+        }
+    }
+
+    /// Where this process finds the entry `path` itself, be it a link. The system's folders may
+    /// be links, but a link in place of one of the agent's own could lead a write anywhere.
+    fn place(&self, path: &Path) -> Result<PathBuf> {
+        let folder = path.parent().unwrap_or(path);
+        let system: PathBuf = folder.iter().take_while(|name| *name != OWN_FOLDER).collect();
+        let mut place = self.locate(&system)?;
+        let mut own = system.clone();
+        for name in folder.iter().skip(system.iter().count()) {
+            place.push(name);
+            own.push(name);
+            if place.is_symlink() {
+                return Err(Error::in_the_way(&own, "a link", "its own folder"));
+            }
+        }
+        place.extend(path.file_name());
+        Ok(place)
+    }
+}
+
+/// Whether `path` is, or lies in, one of the agent's own folders.
+pub fn is_own(path: &Path) -> bool {
+    path.iter().any(|name| name == OWN_FOLDER)
+}
+
+/// A leading `/` is a step too: pushing it starts again at the root.
+fn steps_in_reverse(path: &Path) -> Vec<OsString> {
+    let steps = path.components().rev().filter(|step| *step != Component::CurDir);
+    steps.map(|step| step.as_os_str().into()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_never_leave_the_root() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::new(root.path()).unwrap();
+        symlink("/etc/passwd", root.path().join("absolute")).unwrap();
+        symlink("../../../../etc", root.path().join("climbing")).unwrap();
+        symlink("loop", root.path().join("loop")).unwrap();
+
+        assert_eq!(host.locate("/absolute").unwrap(), host.root.join("etc/passwd"));
+        assert_eq!(host.resolve("/climbing/./passwd").unwrap(), Path::new("/etc/passwd"));
+        assert_eq!(host.read("/absolute").unwrap(), None);
+        assert!(host.resolve("/loop").is_err());
+    }
+
+    #[test]
+    fn a_link_may_replace_a_system_folder_but_not_our_own() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::new(root.path()).unwrap();
+        fs::create_dir(root.path().join("disk")).unwrap();
+        symlink("/disk", root.path().join("var")).unwrap();
+        let file = Path::new("/var/gpushare/state.json");
+        assert_eq!(host.place(file).unwrap(), host.root.join("disk/gpushare/state.json"));
+
+        symlink("/etc", root.path().join("disk/gpushare")).unwrap();
+        assert!(host.place(file).unwrap_err().to_string().contains("/var/gpushare: a link"));
+    }
+}

@@ -1,0 +1,141 @@
+//! Reading that no FIFO can hang, no device node can feel and no huge file can exhaust.
+
+use std::fs::{self, File, FileType};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::OFlag;
+use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, statfs};
+use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
+
+use super::{Context, Error, Host, Result};
+use crate::model::{Entry, Tree};
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// Differs once an entry has been made anew.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    inode: u64,
+    modified: Option<(i64, i64)>,
+}
+
+impl Host {
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Option<File>> {
+        open_regular(&self.locate(&path)?).unless_absent("read", path)
+    }
+
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
+        read_limited(&self.locate(&path)?, MAX_FILE_BYTES).unless_absent("read", path)
+    }
+
+    /// A sysfs or procfs file as trimmed text. An empty one counts as absent.
+    pub fn attribute(&self, path: impl AsRef<Path>) -> Result<Option<String>> {
+        let text = self.read(path)?.map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned());
+        Ok(text.filter(|text| !text.is_empty()))
+    }
+
+    /// The names in a folder, sorted. An absent folder has none.
+    pub fn list(&self, path: impl AsRef<Path>) -> Result<Vec<String>> {
+        let path = path.as_ref();
+        let entries = fs::read_dir(self.locate(path)?).unless_absent("list", path)?;
+        let mut names = Vec::new();
+        for entry in entries.into_iter().flatten() {
+            names.extend(entry.during("list", path)?.file_name().into_string());
+        }
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    pub fn exists(&self, path: impl AsRef<Path>) -> bool {
+        self.locate(path).is_ok_and(|place| place.exists())
+    }
+
+    /// Whether `path` is a device node itself, and not a link to one.
+    pub fn is_node(&self, path: impl AsRef<Path>) -> Result<bool> {
+        let path = path.as_ref();
+        let found = fs::symlink_metadata(self.place(path)?).unless_absent("inspect", path)?;
+        // Without privileges a made-up host cannot hold device nodes, so empty files stand in.
+        Ok(found.is_some_and(|it| {
+            it.file_type().is_char_device() || (self.is_rooted() && it.is_file() && it.len() == 0)
+        }))
+    }
+
+    pub fn stamp(&self, path: impl AsRef<Path>) -> Option<Stamp> {
+        let place = self.place(path.as_ref()).ok()?;
+        let found = fs::symlink_metadata(&place).ok()?;
+        // The kernel's own files get new times whenever they drop out of its cache.
+        let kind = statfs(place.parent()?).ok()?.filesystem_type();
+        let has_times = kind != SYSFS_MAGIC && kind != PROC_SUPER_MAGIC;
+        let modified = has_times.then(|| (found.mtime(), found.mtime_nsec()));
+        Some(Stamp { inode: found.ino(), modified })
+    }
+
+    /// What stands at `path`. A link is reported, not followed.
+    pub fn entry(&self, path: impl AsRef<Path>) -> Result<Option<Entry>> {
+        let path = path.as_ref();
+        let place = self.place(path)?;
+        let entry = fs::symlink_metadata(&place).and_then(|it| entry_at(&place, it.file_type()));
+        entry.unless_absent("read", path)
+    }
+
+    /// One of the agent's own files, which is never a link.
+    pub fn own_file(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
+        match self.entry(&path)? {
+            None => Ok(None),
+            Some(Entry::File(content)) => Ok(Some(content)),
+            Some(_) => Err(Error::in_the_way(path.as_ref(), "something else", "a plain file")),
+        }
+    }
+
+    /// One of the agent's own folders and all in it, short of links' targets and other mounts.
+    pub fn tree(&self, top: impl AsRef<Path>) -> Result<Tree> {
+        let top = top.as_ref();
+        match self.entry(top)? {
+            None => return Ok(Tree::new()),
+            Some(Entry::Folder) => {}
+            Some(_) => return Err(Error::in_the_way(top, "a link or a file", "its own folder")),
+        }
+        let place = self.place(top)?;
+        let mut tree = Tree::new();
+        for found in WalkDir::new(&place).same_file_system(true) {
+            let Some(found) = found.unless_absent("list", top)? else { continue };
+            let below = found.path().strip_prefix(&place).into_iter().flatten();
+            let path: PathBuf = top.iter().chain(below).collect();
+            let entry = entry_at(found.path(), found.file_type()).unless_absent("read", &path)?;
+            tree.extend(entry.map(|entry| (path, entry)));
+        }
+        Ok(tree)
+    }
+}
+
+fn entry_at(place: &Path, kind: FileType) -> io::Result<Entry> {
+    if kind.is_dir() {
+        Ok(Entry::Folder)
+    } else if kind.is_symlink() {
+        fs::read_link(place).map(Entry::Link)
+    } else if kind.is_file() {
+        match read_limited(place, MAX_FILE_BYTES) {
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => Ok(Entry::Other),
+            content => content.map(Entry::File),
+        }
+    } else {
+        Ok(Entry::Other)
+    }
+}
+
+fn open_regular(place: &Path) -> io::Result<File> {
+    if !fs::metadata(place)?.is_file() {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "not a regular file"));
+    }
+    File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(place)
+}
+
+/// Reads a regular file, at a path of this process, that has at most `limit` bytes.
+pub fn read_limited(place: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let mut content = Vec::new();
+    open_regular(place)?.take(limit + 1).read_to_end(&mut content)?;
+    if content.len() as u64 > limit { Err(ErrorKind::FileTooLarge.into()) } else { Ok(content) }
+}

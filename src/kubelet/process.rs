@@ -1,0 +1,134 @@
+//! One process, as a /proc shows it.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use nix::time::{ClockId, clock_gettime};
+use nix::unistd::{SysconfVar, geteuid, sysconf};
+
+use crate::host::read_limited;
+use crate::model::ProcessId;
+
+pub struct Process {
+    pid: i32,
+    folder: PathBuf,
+}
+
+impl Process {
+    /// `proc` is a path of this process.
+    pub fn new(proc: &Path, pid: i32) -> Self {
+        Self { pid, folder: proc.join(pid.to_string()) }
+    }
+
+    /// The process that this number means to the agent's own system calls.
+    pub fn in_own_namespace(pid: i32) -> Self {
+        Self::new(Path::new("/proc"), pid)
+    }
+
+    /// `None` once it has ended.
+    pub fn id(&self) -> Option<ProcessId> {
+        Some(ProcessId { pid: self.pid, started: start_time(&self.text("stat")?)? })
+    }
+
+    pub fn executable_name(&self) -> Option<String> {
+        let path = fs::read_link(self.folder.join("exe")).ok()?;
+        Some(path.file_name()?.to_str()?.trim_end_matches(" (deleted)").into())
+    }
+
+    /// Any user can name a program like a plugin, but that must not steer the agent.
+    pub fn is_trusted(&self) -> bool {
+        fs::metadata(&self.folder).is_ok_and(|it| [0, geteuid().as_raw()].contains(&it.uid()))
+    }
+
+    /// The value of a Go-style flag: one or two dashes, then `=` or the next argument.
+    pub fn flag(&self, name: &str) -> Option<String> {
+        flag_value(&self.text("cmdline")?, name)
+    }
+
+    /// The outer `None` means that the environment cannot be read.
+    pub fn variable(&self, name: &str) -> Option<Option<String>> {
+        let environment = self.text("environ")?;
+        let mut values =
+            environment.split('\0').filter_map(|it| it.strip_prefix(name)?.strip_prefix('='));
+        Some(values.next().map(Into::into))
+    }
+
+    /// Whether `theirs`, as the process sees it, is the very folder that we see at `ours`.
+    pub fn sees(&self, theirs: &Path, ours: &Path) -> bool {
+        let theirs = match theirs.strip_prefix("/") {
+            Ok(below_root) => self.folder.join("root").join(below_root),
+            Err(_) => self.folder.join("cwd").join(theirs),
+        };
+        identity(&theirs).is_some_and(|theirs| Some(theirs) == identity(ours))
+    }
+
+    /// Whether it has a root of its own, as in a container. `None` without the right to look.
+    pub fn has_own_root(&self) -> Option<bool> {
+        Some(identity(&self.folder.join("root"))? != identity(Path::new("/"))?)
+    }
+
+    fn text(&self, name: &str) -> Option<String> {
+        let content = read_limited(&self.folder.join(name), 8 << 20).ok()?;
+        Some(String::from_utf8_lossy(&content).into())
+    }
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().map(|found| (found.dev(), found.ino()))
+}
+
+/// The name in the second field may hold anything, so fields are counted from its end.
+fn start_time(stat: &str) -> Option<u64> {
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+    fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
+    fields.nth(18)?.parse().ok()
+}
+
+fn flag_value(command_line: &str, name: &str) -> Option<String> {
+    let mut arguments = command_line.split('\0');
+    let mut value = None;
+    while let Some(argument) = arguments.next() {
+        let flag = argument.strip_prefix("--").or(argument.strip_prefix('-'));
+        match flag.and_then(|flag| flag.strip_prefix(name)) {
+            Some("") => value = arguments.next(),
+            Some(rest) => value = rest.strip_prefix('=').or(value),
+            None => {}
+        }
+    }
+    value.map(Into::into)
+}
+
+/// The clock of [`ProcessId::started`].
+pub fn ticks_since_boot() -> u64 {
+    let per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
+    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map(std::time::Duration::from);
+    (uptime.unwrap_or_default().as_millis() as u64).saturating_mul(per_second as u64) / 1000
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_start_time_is_found_behind_any_name() {
+        let rest = "1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 4242 20";
+        assert_eq!(start_time(&format!("7 (a) S (b) S {rest}")), Some(4242));
+        assert_eq!(start_time(&format!("7 (zombie) Z {rest}")), None);
+        assert_eq!(start_time("7 (short) S 1"), None);
+    }
+
+    #[test]
+    fn this_process_started_before_now() {
+        let id = Process::in_own_namespace(std::process::id() as i32).id().unwrap();
+        assert!((1..=ticks_since_boot()).contains(&id.started));
+    }
+
+    #[test]
+    fn flags_are_read_as_go_reads_them() {
+        for line in ["p\0-config\0a", "p\0--config=a\0-config-dir=b", "p\0-config=b\0--config\0a"] {
+            assert_eq!(flag_value(line, "config").as_deref(), Some("a"), "{line:?}");
+        }
+        assert_eq!(flag_value("p\0config\0a", "config"), None);
+    }
+}

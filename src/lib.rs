@@ -1,0 +1,23 @@
+//! The inside of the `gpushare-agent` binary. It promises no API.
+//!
+//! A module imports only from those listed below it; `docs/architecture.md` has the picture.
+#![doc(hidden)]
+
+mod cli;
+
+mod agent;
+
+mod policy;
+
+mod config;
+mod discover;
+mod kubelet;
+mod provision;
+mod watch;
+
+mod host;
+mod report;
+
+mod model;
+
+pub use cli::main;

@@ -1,0 +1,90 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use strum::Display;
+
+use super::StockPlugin;
+
+/// What stands at a path.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Entry {
+    Folder,
+    Link(PathBuf),
+    File(Vec<u8>),
+    /// A device node, a socket, a FIFO or an oversized file: seen, never made.
+    Other,
+}
+
+/// Entries by their path on the host. A folder sorts before its contents.
+pub type Tree = BTreeMap<PathBuf, Entry>;
+
+/// The things that the agent keeps up. Each succeeds or fails on its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display)]
+pub enum Output {
+    #[strum(to_string = "share aliases")]
+    Aliases,
+    #[strum(to_string = "/dev/nvidiaN links")]
+    FanOut,
+    #[strum(to_string = "GKE plugin config")]
+    GkeConfig,
+    #[strum(to_string = "NVIDIA plugin config")]
+    NvidiaConfig,
+    #[strum(to_string = "ROCm plugin view")]
+    RocmView,
+    #[strum(to_string = "labels file")]
+    Labels,
+}
+
+/// One step of a plan. `None` is an empty place.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Change {
+    pub output: Output,
+    pub path: PathBuf,
+    pub before: Option<Entry>,
+    pub after: Option<Entry>,
+}
+
+impl Change {
+    /// The plugin that must be told of this change.
+    pub fn reader(&self) -> Option<StockPlugin> {
+        match self.output {
+            Output::GkeConfig => Some(StockPlugin::Gke),
+            Output::NvidiaConfig => Some(StockPlugin::Nvidia),
+            Output::RocmView => Some(StockPlugin::Rocm),
+            // An old plugin notices a new link by itself, but goes on listing one that has gone.
+            Output::FanOut if self.after.is_none() => Some(StockPlugin::Gke),
+            Output::FanOut | Output::Aliases | Output::Labels => None,
+        }
+    }
+
+    /// Folders only hold what a person cares to hear about.
+    pub fn is_of_a_folder(&self) -> bool {
+        [&self.before, &self.after].iter().all(|side| matches!(side, None | Some(Entry::Folder)))
+    }
+}
+
+/// What passes did, in sum.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Work {
+    pub outputs: BTreeMap<Output, Tally>,
+    pub told: BTreeSet<StockPlugin>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub added: usize,
+    pub changed: usize,
+    pub removed: usize,
+}
+
+impl Work {
+    pub fn count(&mut self, change: &Change) {
+        let tally = self.outputs.entry(change.output).or_default();
+        match (&change.before, &change.after) {
+            _ if change.is_of_a_folder() => {}
+            (None, _) => tally.added += 1,
+            (_, None) => tally.removed += 1,
+            _ => tally.changed += 1,
+        }
+    }
+}

@@ -1,0 +1,78 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantArray};
+
+use super::GpuId;
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+    Intel,
+}
+
+impl Vendor {
+    pub fn from_pci_id(id: u16) -> Option<Self> {
+        match id {
+            0x10de => Some(Self::Nvidia),
+            0x1002 => Some(Self::Amd),
+            0x8086 => Some(Self::Intel),
+            _ => None,
+        }
+    }
+
+    /// The kernel drivers whose GPUs can be shared.
+    pub fn drivers(self) -> &'static [&'static str] {
+        match self {
+            Self::Nvidia => &["nvidia"],
+            Self::Amd => &["amdgpu"],
+            Self::Intel => &["i915", "xe"],
+        }
+    }
+}
+
+/// A GPU, or one partition of one, that has a driver and device nodes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub id: GpuId,
+    pub vendor: Vendor,
+    pub driver: String,
+    pub driver_version: Option<String>,
+    pub uuid: Option<String>,
+    pub model: Option<String>,
+    pub memory_bytes: Option<u64>,
+    pub numa_node: Option<u32>,
+    pub integrated: bool,
+    /// Its own device nodes, without the control nodes that all GPUs of a vendor have in common.
+    pub nodes: Vec<PathBuf>,
+    /// The PCI device's folder under `/sys/devices`.
+    pub pci_folder: PathBuf,
+    /// The platform device that carries the nodes of an AMD partition other than the first.
+    pub partition_folder: Option<PathBuf>,
+}
+
+#[cfg(test)]
+impl Gpu {
+    pub fn example(vendor: Vendor, id: &str, node: &str) -> Self {
+        let id: GpuId = id.parse().unwrap();
+        Self {
+            id,
+            vendor,
+            driver: vendor.drivers()[0].into(),
+            driver_version: None,
+            uuid: None,
+            model: None,
+            memory_bytes: None,
+            numa_node: None,
+            integrated: false,
+            nodes: vec![node.into()],
+            pci_folder: format!("/sys/devices/pci0000:00/{}", id.pci).into(),
+            partition_folder: None,
+        }
+    }
+}

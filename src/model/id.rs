@@ -1,0 +1,145 @@
+//! Names for GPUs and shares. All derive from the PCI address, so they survive a reboot.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("not a PCI address, GPU id or share id")]
+pub struct MalformedId;
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr,
+)]
+pub struct PciAddress {
+    pub domain: u32,
+    pub bus: u8,
+    pub device: u8,
+    pub function: u8,
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+/// Takes the spellings of sysfs, lspci (no domain) and nvidia-smi (an eight-digit domain).
+impl FromStr for PciAddress {
+    type Err = MalformedId;
+
+    fn from_str(text: &str) -> Result<Self, MalformedId> {
+        let (slot, function) = text.split_once('.').ok_or(MalformedId)?;
+        match *slot.split(':').collect::<Vec<_>>() {
+            [domain, bus, device] => Self::from_fields([domain, bus, device, function]),
+            [bus, device] => Self::from_fields(["0", bus, device, function]),
+            _ => Err(MalformedId),
+        }
+    }
+}
+
+impl PciAddress {
+    fn from_fields([domain, bus, device, function]: [&str; 4]) -> Result<Self, MalformedId> {
+        let hex = |field: &str| match field.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            true => u32::from_str_radix(field, 16).map_err(|_| MalformedId),
+            false => Err(MalformedId),
+        };
+        let byte = |field: &str, max: u8| {
+            u8::try_from(hex(field)?).ok().filter(|value| *value <= max).ok_or(MalformedId)
+        };
+        Ok(Self {
+            domain: hex(domain)?,
+            bus: byte(bus, 0xff)?,
+            device: byte(device, 0x1f)?,
+            function: byte(function, 7)?,
+        })
+    }
+}
+
+/// `0000-3b-00-0`, or `0000-3b-00-0-p3` for a partition: legal in a path, a CDI and a DRA name.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr,
+)]
+pub struct GpuId {
+    pub pci: PciAddress,
+    pub partition: Option<u8>,
+}
+
+impl GpuId {
+    pub fn share(self, index: u32) -> ShareId {
+        ShareId { gpu: self, index }
+    }
+}
+
+impl fmt::Display for GpuId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.pci.to_string().replace([':', '.'], "-"))?;
+        self.partition.map_or(Ok(()), |partition| write!(f, "-p{partition}"))
+    }
+}
+
+impl FromStr for GpuId {
+    type Err = MalformedId;
+
+    fn from_str(text: &str) -> Result<Self, MalformedId> {
+        let (address, partition) = match text.split_once("-p") {
+            Some((address, number)) => (address, Some(number.parse().map_err(|_| MalformedId)?)),
+            None => (text, None),
+        };
+        let fields = address.split('-').collect::<Vec<_>>().try_into().map_err(|_| MalformedId)?;
+        Ok(Self { pci: PciAddress::from_fields(fields)?, partition })
+    }
+}
+
+/// A GPU's id plus `-s0`, `-s1` and so on.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr,
+)]
+pub struct ShareId {
+    pub gpu: GpuId,
+    pub index: u32,
+}
+
+impl fmt::Display for ShareId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-s{}", self.gpu, self.index)
+    }
+}
+
+impl FromStr for ShareId {
+    type Err = MalformedId;
+
+    fn from_str(text: &str) -> Result<Self, MalformedId> {
+        let (gpu, index) = text.rsplit_once("-s").ok_or(MalformedId)?;
+        Ok(Self { gpu: gpu.parse()?, index: index.parse().map_err(|_| MalformedId)? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_tools_spelling_names_one_address() {
+        for text in ["0000:3b:00.0", "3B:00.0", "00000000:3B:00.0"] {
+            assert_eq!(text.parse::<PciAddress>().unwrap().to_string(), "0000:3b:00.0");
+        }
+        assert_eq!("10000:01:00.7".parse::<PciAddress>().unwrap().to_string(), "10000:01:00.7");
+    }
+
+    #[test]
+    fn malformed_addresses_are_refused() {
+        for text in ["", "3b", "3b:00", "3b:20.0", "3b:00.8", "100:00.0", "+1:00.0", "*:00.0"] {
+            assert_eq!(text.parse::<PciAddress>(), Err(MalformedId), "{text}");
+        }
+    }
+
+    #[test]
+    fn share_ids_round_trip() {
+        for text in ["0000-00-04-0-s0", "10000-e5-00-0-p3-s999"] {
+            assert_eq!(text.parse::<ShareId>().unwrap().to_string(), text);
+        }
+        assert!("0000-00-04-s1".parse::<ShareId>().is_err());
+    }
+}

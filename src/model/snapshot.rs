@@ -1,0 +1,28 @@
+use super::{Finding, Level, Shares};
+
+/// The state of the node as a pass or a command reports it.
+#[derive(Debug, Clone, Default)]
+pub struct Snapshot {
+    pub shares: Shares,
+    /// Gravest first, and none twice.
+    pub findings: Vec<Finding>,
+}
+
+impl Snapshot {
+    pub fn new(shares: Shares, findings: impl IntoIterator<Item = Finding>) -> Self {
+        let mut snapshot = Self { shares, findings: Vec::new() };
+        findings.into_iter().for_each(|finding| snapshot.add(finding));
+        snapshot
+    }
+
+    pub fn add(&mut self, finding: Finding) {
+        if !self.findings.contains(&finding) {
+            let place = self.findings.partition_point(|other| other.level <= finding.level);
+            self.findings.insert(place, finding);
+        }
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.findings.iter().any(|finding| finding.level == Level::Error)
+    }
+}

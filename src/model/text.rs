@@ -1,0 +1,44 @@
+//! Wording that messages have in common.
+
+use std::fmt::Display;
+
+/// `1 GPU`, `2 GPUs`.
+pub fn counted<N: Display + PartialEq + From<u8>>(count: N, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == N::from(1) { "" } else { "s" })
+}
+
+/// `a, b, c, d and 12 more`: a message stays a line long on a node with 63 GPUs.
+pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(4).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// `15 GiB`, `79.6 GiB`, `512 MiB`.
+pub fn size(bytes: u64) -> String {
+    let mib = bytes as f64 / f64::from(1 << 20);
+    let (amount, unit) = if mib < 1024.0 { (mib, "MiB") } else { (mib / 1024.0, "GiB") };
+    format!("{} {unit}", (amount * 10.0).round() / 10.0)
+}
+
+/// Spells out control characters, so that text from a device or a file cannot steer a terminal.
+pub fn printable(text: &str) -> String {
+    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(spell).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wording() {
+        assert_eq!([counted(1, "GPU"), counted(0, "GPU")], ["1 GPU", "0 GPUs"]);
+        assert_eq!([listed(1..=4), listed(1..=6)], ["1, 2, 3, 4", "1, 2, 3, 4 and 2 more"]);
+        assert_eq!([size(15 << 30), size(85_520_809_984)], ["15 GiB", "79.6 GiB"]);
+        assert_eq!(printable("a\x1b[2J\nb"), "a\\u{1b}[2J\\nb");
+    }
+}

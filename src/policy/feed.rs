@@ -1,0 +1,89 @@
+//! Which processes of a stock plugin have yet to see its input.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{InputState, ProcessId};
+
+/// A plugin has one process, or two during a rollout.
+const PROCESSES_KEPT: usize = 16;
+
+/// One plugin's input through this boot.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Feed {
+    fingerprint: u64,
+    /// In clock ticks since boot, like a process's start: the wall clock can jump.
+    written_at: Option<u64>,
+    /// Processes that have read this input, or were told to.
+    informed: Vec<ProcessId>,
+}
+
+impl Feed {
+    /// Takes in how a pass left the input, and returns the `readers` that must be told.
+    pub fn update(&mut self, input: InputState, readers: &[ProcessId], now: u64) -> Vec<ProcessId> {
+        if input.written {
+            self.written_at = Some(now);
+            // Putting back what another program deleted is no news to those who had read it.
+            if input.withdrawn || input.fingerprint != self.fingerprint {
+                self.informed.clear();
+            }
+        }
+        self.fingerprint = input.fingerprint;
+        let mut stale = Vec::new();
+        for &reader in readers {
+            if self.informed.contains(&reader) {
+                continue;
+            }
+            if input.written || self.written_at.is_some_and(|at| reader.started < at) {
+                stale.push(reader);
+            } else {
+                self.inform(reader);
+            }
+        }
+        stale
+    }
+
+    pub fn inform(&mut self, process: ProcessId) {
+        self.informed.insert(0, process);
+        self.informed.truncate(PROCESSES_KEPT);
+    }
+
+    pub fn was_written(&self) -> bool {
+        self.written_at.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OLD: ProcessId = ProcessId { pid: 7, started: 10 };
+    const NEW: ProcessId = ProcessId { pid: 7, started: 100 };
+
+    fn input(fingerprint: u64, written: bool) -> InputState {
+        InputState { fingerprint, written, withdrawn: false }
+    }
+
+    #[test]
+    fn a_process_is_owed_a_signal_until_it_gets_one() {
+        let mut feed = Feed::default();
+        assert_eq!(feed.update(input(16, true), &[OLD], 100), [OLD]);
+        assert_eq!(feed.update(input(16, false), &[OLD], 200), [OLD]);
+        feed.inform(OLD);
+        assert_eq!(feed.update(input(16, false), &[OLD], 300), []);
+        assert_eq!(feed.update(input(8, true), &[OLD], 400), [OLD]);
+    }
+
+    #[test]
+    fn a_process_that_started_after_the_write_has_seen_it() {
+        let mut feed = Feed::default();
+        feed.update(input(16, true), &[], 100);
+        assert_eq!(feed.update(input(16, false), &[OLD, NEW], 200), [OLD]);
+    }
+
+    #[test]
+    fn restoring_an_input_disturbs_nobody_who_had_read_it() {
+        let mut feed = Feed::default();
+        assert_eq!(feed.update(input(16, false), &[OLD], 50), []);
+        assert_eq!(feed.update(input(16, true), &[OLD, NEW], 200), [NEW]);
+    }
+}

@@ -1,0 +1,106 @@
+//! Applying `[[gpu]]` rules to a device, of which not everything may be known yet.
+
+use wildmatch::WildMatch;
+
+use crate::config::{Matcher, Settings, Sizing};
+use crate::model::{Advertise, Gpu, PciAddress, Skipped, Vendor};
+
+/// What a rule can ask about. `None` is unknown.
+#[derive(Debug, Clone, Copy)]
+pub struct Facts<'a> {
+    pci: PciAddress,
+    vendor: Option<Vendor>,
+    model: Option<&'a str>,
+    uuid: Option<&'a str>,
+    integrated: Option<bool>,
+}
+
+impl<'a> From<&'a Gpu> for Facts<'a> {
+    fn from(gpu: &'a Gpu) -> Self {
+        Self {
+            pci: gpu.id.pci,
+            vendor: Some(gpu.vendor),
+            model: gpu.model.as_deref(),
+            uuid: gpu.uuid.as_deref(),
+            integrated: Some(gpu.integrated),
+        }
+    }
+}
+
+impl From<&Skipped> for Facts<'_> {
+    fn from(device: &Skipped) -> Self {
+        let &Skipped { pci, vendor, integrated, .. } = device;
+        Self { pci, vendor, model: None, uuid: None, integrated }
+    }
+}
+
+/// `None` if the answer hangs on an unknown fact.
+pub fn matches(matcher: &Matcher, facts: Facts) -> Option<bool> {
+    let glob = |pattern, model| WildMatch::new_case_insensitive(pattern).matches(model);
+    let conditions = [
+        matcher.pci.map(|pci| Some(pci == facts.pci)),
+        matcher.vendor.map(|vendor| facts.vendor.map(|it| it == vendor)),
+        matcher.integrated.map(|integrated| facts.integrated.map(|it| it == integrated)),
+        matcher.uuid.as_ref().map(|uuid| facts.uuid.map(|it| it.eq_ignore_ascii_case(uuid))),
+        matcher.model.as_ref().map(|pattern| facts.model.map(|it| glob(pattern, it))),
+    ];
+    match conditions {
+        _ if conditions.contains(&Some(Some(false))) => Some(false),
+        _ if conditions.contains(&Some(None)) => None,
+        _ => Some(true),
+    }
+}
+
+/// The settings for one device. A rule that hangs on an unknown fact does not apply.
+#[derive(Debug)]
+pub struct Choice<'a> {
+    pub sizing: Chosen<&'a Sizing>,
+    pub advertise: Chosen<Advertise>,
+    pub ignore: Chosen<bool>,
+}
+
+#[derive(Debug)]
+pub struct Chosen<T> {
+    pub value: T,
+    /// Whether learning more of the device cannot change the value.
+    pub is_final: bool,
+}
+
+impl<'a> Choice<'a> {
+    pub fn new(settings: &'a Settings, facts: Facts) -> Self {
+        let mut choice = Self {
+            sizing: Chosen::new(&settings.sizing),
+            advertise: Chosen::new(settings.advertise),
+            ignore: Chosen::new(false),
+        };
+        for rule in &settings.rules {
+            let applies = matches(&rule.matcher, facts);
+            choice.sizing.offer(rule.sizing.as_ref(), applies);
+            choice.advertise.offer(rule.advertise, applies);
+            choice.ignore.offer(rule.ignore, applies);
+        }
+        choice
+    }
+
+    pub fn is_final(&self) -> bool {
+        self.sizing.is_final && self.advertise.is_final && self.ignore.is_final
+    }
+}
+
+impl<T: PartialEq> Chosen<T> {
+    fn new(value: T) -> Self {
+        Self { value, is_final: true }
+    }
+
+    fn offer(&mut self, value: Option<T>, applies: Option<bool>) {
+        match (value, applies) {
+            (Some(value), Some(true)) => *self = Self::new(value),
+            (Some(value), None) if value != self.value => self.is_final = false,
+            _ => {}
+        }
+    }
+
+    pub fn is_surely(&self, value: T) -> bool {
+        self.is_final && self.value == value
+    }
+}

@@ -1,0 +1,232 @@
+//! From settings and an inventory to [`Shares`].
+
+use super::rules::{Choice, Facts, matches};
+use crate::config::{Count, MAX_SHARES_PER_GPU, Settings};
+use crate::model::text::{listed, size};
+use crate::model::{
+    Advertise, Allotment, Code, Finding, Gpu, Inventory, Replicas, Shares, SkipReason, Skipped,
+    Vendor,
+};
+
+const MAX_SHARES_PER_NODE: u32 = 32_768;
+
+#[derive(Debug)]
+pub struct Decision {
+    pub shares: Shares,
+    pub findings: Vec<Finding>,
+    /// Whether NVML's answer could change a count.
+    pub hangs_on_nvml: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct TooManyShares(pub Finding);
+
+pub fn decide(settings: &Settings, inventory: &Inventory) -> Result<Decision, TooManyShares> {
+    let mut shares = Shares::default();
+    let mut findings = Vec::new();
+    let mut hangs_on_nvml = false;
+    let present = inventory.gpus.iter().map(|gpu| (gpu, true));
+    for (gpu, healthy) in present.chain(inventory.vanished.iter().map(|gpu| (gpu, false))) {
+        let choice = Choice::new(settings, gpu.into());
+        let sizing = choice.sizing.value.count;
+        let lacks_memory = matches!(sizing, Count::ByMemory(_)) && gpu.memory_bytes.is_none();
+        hangs_on_nvml |= gpu.vendor == Vendor::Nvidia && (lacks_memory || !choice.is_final());
+        if choice.ignore.value {
+            let device = ignored(gpu);
+            shares.skipped.extend((healthy && !shares.skipped.contains(&device)).then_some(device));
+            continue;
+        }
+        let (count, shortfall) = count(sizing, gpu);
+        findings.extend(shortfall.filter(|_| healthy));
+        let advertise = choice.advertise.value;
+        shares.allotments.push(Allotment { gpu: gpu.clone(), count, advertise, healthy });
+    }
+    for mut device in inventory.skipped.iter().cloned() {
+        let choice = Choice::new(settings, (&device).into());
+        if device.reason.is_pending() && choice.ignore.is_surely(true) {
+            (device.reason, device.detail) = (SkipReason::Ignored, IGNORED.into());
+        }
+        shares.skipped.push(device);
+    }
+    shares.allotments.sort_by_key(|allotment| allotment.gpu.id);
+    shares.skipped.sort_by_key(|device| device.pci);
+    check_total(settings, &shares)?;
+
+    shares.nvidia_replicas = nvidia_replicas(settings, &shares);
+    shares.feeds_rocm = stock_counts(&shares, Vendor::Amd).next().is_some()
+        || pending_stock(settings, &shares, Vendor::Amd).next().is_some();
+    findings.extend(absences(&shares));
+    findings.extend(unmatched_rules(settings, inventory));
+    Ok(Decision { shares, findings, hangs_on_nvml })
+}
+
+const IGNORED: &str = "a rule says `ignore = true`";
+
+fn ignored(gpu: &Gpu) -> Skipped {
+    Skipped {
+        pci: gpu.id.pci,
+        reason: SkipReason::Ignored,
+        vendor: Some(gpu.vendor),
+        integrated: Some(gpu.integrated),
+        detail: IGNORED.into(),
+    }
+}
+
+fn count(sizing: Count, gpu: &Gpu) -> (u32, Option<Finding>) {
+    let share = match sizing {
+        Count::Fixed(count) => return (count, None),
+        Count::ByMemory(bytes) => bytes,
+    };
+    let (count, why) = match gpu.memory_bytes.map(|memory| (memory, fitting(share, memory))) {
+        _ if gpu.integrated => (1, "it is integrated and has no memory of its own".into()),
+        None => (1, "its memory is unknown".into()),
+        Some((memory, 0)) => (1, format!("it has only {}", size(memory))),
+        Some((_, fit)) if fit <= MAX_SHARES_PER_GPU => return (fit, None),
+        Some((_, fit)) => (MAX_SHARES_PER_GPU, format!("{fit} would pass the limit")),
+    };
+    let message = format!(
+        "with `share_memory` of {}, GPU {} gets a count of {count}: {why}",
+        size(share),
+        gpu.id.pci
+    );
+    let fix = "give this GPU `shares` in a [[gpu]] rule, or change `share_memory`";
+    (count, Some(Code::ShareMemoryUnmet.warning(message, fix)))
+}
+
+/// Cards report a little less than their nominal size. So 1% of slack may complete the last
+/// share, but never adds a whole one.
+fn fitting(share: u64, memory: u64) -> u32 {
+    let share = share.max(1);
+    let with_slack = memory.saturating_add(memory / 100) / share;
+    with_slack.min(memory.div_ceil(share)).try_into().unwrap_or(u32::MAX)
+}
+
+fn check_total(settings: &Settings, shares: &Shares) -> Result<(), TooManyShares> {
+    let total = shares.total();
+    match shares.healthy().max_by_key(|allotment| allotment.count) {
+        Some(largest) if total > MAX_SHARES_PER_NODE => {
+            let origin = &Choice::new(settings, (&largest.gpu).into()).sizing.value.origin;
+            let gpus = shares.healthy().count();
+            Err(TooManyShares(Code::TooManyShares.error(
+                format!(
+                    "{origin}: {total} shares on {gpus} GPUs are over a node's limit of \
+                     {MAX_SHARES_PER_NODE}"
+                ),
+                format!("give a GPU at most {} shares", MAX_SHARES_PER_NODE as usize / gpus),
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Vanished GPUs count too: a fault must not rename the devices of the GPUs that still work.
+fn stock_counts(shares: &Shares, vendor: Vendor) -> impl Iterator<Item = u32> {
+    let of_vendor = shares.allotments.iter().filter(move |it| it.gpu.vendor == vendor);
+    of_vendor.filter(|it| it.advertise == Advertise::Stock).map(|it| it.count)
+}
+
+/// The choices for GPUs that await their driver and may then go to the stock plugin.
+fn pending_stock<'a>(
+    settings: &'a Settings,
+    shares: &Shares,
+    vendor: Vendor,
+) -> impl Iterator<Item = Choice<'a>> {
+    let pending = shares.pending().filter(move |device| device.vendor == Some(vendor));
+    let choices = pending.map(|device| Choice::new(settings, device.into()));
+    choices.filter(|choice| !choice.advertise.is_surely(Advertise::Links))
+}
+
+/// GKE's plugin reads its file before it waits for the driver, so a count that needs no driver is
+/// given as soon as the PCI bus shows the GPU.
+fn nvidia_replicas(settings: &Settings, shares: &Shares) -> Replicas {
+    if let Some(smallest) = stock_counts(shares, Vendor::Nvidia).min() {
+        return Replicas::Each(smallest);
+    }
+    let early = pending_stock(settings, shares, Vendor::Nvidia).map(|choice| {
+        match choice.sizing.value.count {
+            Count::Fixed(count) if choice.is_final() => Some(count),
+            _ => None,
+        }
+    });
+    // `None` is the smallest `Option`, so one undecided GPU leaves all undecided.
+    match early.min() {
+        None => Replicas::Unwanted,
+        Some(None) => Replicas::Undecided,
+        Some(Some(smallest)) => Replicas::Each(smallest),
+    }
+}
+
+fn absences(shares: &Shares) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let vanished = shares.allotments.iter().filter(|allotment| !allotment.healthy);
+    if vanished.clone().next().is_some() {
+        findings.push(Code::GpuVanished.warning(
+            format!(
+                "gone since this boot, with their shares: GPU {}",
+                listed(vanished.map(|it| it.gpu.id))
+            ),
+            "look for the cause in `dmesg`; the shares come back with the GPU",
+        ));
+    }
+    findings.extend(shares.pending().map(|device| {
+        let fix = match (device.reason, device.vendor) {
+            (SkipReason::NoDriver, _) => "install and load the driver, or ignore the GPU by a rule",
+            (_, Some(Vendor::Nvidia)) => "run `nvidia-smi` as root, which makes the nodes",
+            _ => "see in `dmesg` whether the driver started, and that /dev is the host's",
+        };
+        Code::GpuNotReady
+            .warning(format!("GPU {} is not ready: {}", device.pci, device.detail), fix)
+    }));
+    findings
+}
+
+fn unmatched_rules<'a>(
+    settings: &'a Settings,
+    inventory: &'a Inventory,
+) -> impl Iterator<Item = Finding> {
+    let unmatched = settings.rules.iter().filter(|rule| {
+        let mut gpus = inventory.gpus.iter().chain(&inventory.vanished).map(Facts::from);
+        let mut pending = inventory.skipped.iter().filter(|device| device.reason.is_pending());
+        !gpus.any(|gpu| matches(&rule.matcher, gpu) == Some(true))
+            && pending.all(|device| matches(&rule.matcher, device.into()) == Some(false))
+    });
+    unmatched.map(|rule| {
+        Code::RuleUnmatched.warning(
+            format!("{}: this rule matches no GPU on this node", rule.origin),
+            "compare its `match` with `gpushare-agent status`; `model` must match the whole name",
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    #[test]
+    fn slack_completes_a_share_but_adds_none() {
+        let mi300x = 192 * GIB - (16 << 20);
+        assert_eq!(fitting(24 * GIB, mi300x), 8);
+        assert_eq!(fitting(GIB, mi300x), 192);
+        assert_eq!(fitting(4 * GIB, 15 * GIB), 3);
+        assert_eq!(fitting(16 * GIB, 15 * GIB), 0);
+        assert_eq!(fitting(1, u64::MAX), u32::MAX);
+    }
+
+    #[test]
+    fn memory_that_cannot_be_divided_gives_one_share_and_says_why() {
+        let gpu = Gpu::example(Vendor::Amd, "0000-03-00-0", "/dev/dri/renderD128");
+        for (memory_bytes, integrated, expected, why) in [
+            (None, false, 1, "unknown"),
+            (Some(64 * GIB), true, 1, "integrated"),
+            (Some(GIB / 2), false, 1, "only 512 MiB"),
+            (Some(2000 * GIB), false, 1000, "limit"),
+        ] {
+            let gpu = Gpu { memory_bytes, integrated, ..gpu.clone() };
+            let (count, finding) = count(Count::ByMemory(GIB), &gpu);
+            assert_eq!(count, expected);
+            assert!(finding.unwrap().message.contains(why), "{why}");
+        }
+    }
+}

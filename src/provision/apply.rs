@@ -1,0 +1,138 @@
+//! Carrying out a plan. The ledger is written first, so a kill at any point loses nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::{FILES, Ledger, Plan, StoredLedger, fanout, ledger};
+use crate::host::{self, DRAFT_NAME, Durability, Host};
+use crate::model::{Change, Code, Entry, Finding, Output, StockPlugin};
+
+#[derive(Debug, Default)]
+pub struct Applied {
+    pub made: Vec<Change>,
+    pub failed: BTreeSet<Output>,
+    pub findings: Vec<Finding>,
+    /// What the ledger should now hold.
+    pub ledger: Ledger,
+}
+
+/// `known` is what the plan was made from: the stored ledger or, if that is lost, a copy.
+pub fn apply(host: &Host, plan: &Plan, stored: &StoredLedger, known: &Ledger) -> Applied {
+    discard_drafts(host);
+    let mut after = plan.ledger.clone();
+    let mut during = known.spanning(&after);
+    if during != Ledger::default() || !plan.changes.is_empty() {
+        after.folders.extend(missing_system_folders(host, plan));
+        during.folders.clone_from(&after.folders);
+    }
+    let mut book =
+        Book { host, on_disk: stored.clone().ok().map(Option::unwrap_or_default), failure: None };
+    book.record(&during);
+
+    let mut applied = Applied::default();
+    let mut errors: BTreeMap<Output, host::Error> = BTreeMap::new();
+    let mut has_parents = BTreeSet::new();
+    for change in &plan.changes {
+        let output = change.output;
+        // Someone else's file needs the ledger's record, and no links left to multiply its count.
+        let is_blocked = book.failure.is_some() || errors.contains_key(&Output::FanOut);
+        if output == Output::GkeConfig && is_blocked && !plan.ledger.gke_config.is_empty() {
+            applied.failed.insert(output);
+            continue;
+        }
+        let parents = match change.after.is_some() && has_parents.insert(output) {
+            true => host.make_parents(&change.path),
+            false => Ok(()),
+        };
+        match parents.and_then(|()| make(host, change)) {
+            Ok(()) => applied.made.push(change.clone()),
+            Err(error) => drop(errors.entry(output).or_insert(error)),
+        }
+    }
+    applied.failed.extend(errors.keys());
+    applied.ledger = if applied.failed.is_empty() { after } else { during };
+    book.record(&applied.ledger);
+    applied.findings.extend(book.failure.map(|error| write_failed("ledger", &error)));
+    applied.findings.extend(errors.iter().map(|(output, error)| write_failed(output, error)));
+    applied
+}
+
+/// The ledger on disk, written only when it would change.
+struct Book<'a> {
+    host: &'a Host,
+    /// `None` if it cannot be used.
+    on_disk: Option<Ledger>,
+    failure: Option<host::Error>,
+}
+
+impl Book<'_> {
+    fn record(&mut self, ledger: &Ledger) {
+        if self.failure.is_none() && self.on_disk.as_ref().is_some_and(|it| it != ledger) {
+            self.failure = ledger.save(self.host).err();
+            self.on_disk = Some(ledger.clone());
+        }
+    }
+}
+
+fn make(host: &Host, change: &Change) -> host::Result<()> {
+    let Change { output, path, before, after } = change;
+    let refuse = |cause: &str| Err(host::Error::new("change", path, io::Error::other(cause)));
+    // Others write here too: the driver may just have put a real node where our link was.
+    if matches!(output, Output::FanOut | Output::GkeConfig) && host.entry(path)? != *before {
+        return refuse("another program changed it during the pass");
+    }
+    if let (Output::FanOut, Some(Entry::Link(target))) = (output, after)
+        && host.entry(path.with_file_name(target))?.is_none()
+    {
+        return refuse("the alias that it would lead to is missing");
+    }
+    let durability =
+        if *output == Output::GkeConfig { Durability::Synced } else { Durability::Cached };
+    // A rename replaces anything but a folder, and by anything but a folder.
+    if before.is_some() && [before, after].contains(&&Some(Entry::Folder)) {
+        host.remove(path)?;
+    }
+    match after {
+        None | Some(Entry::Other) => host.remove(path),
+        Some(Entry::Folder) => host.make_folder(path),
+        Some(Entry::File(content)) => host.write(path, content, durability),
+        Some(Entry::Link(target)) if before.is_none() => host.make_link(path, target),
+        Some(Entry::Link(target)) => host.replace_link(path, target),
+    }
+}
+
+fn missing_system_folders(host: &Host, plan: &Plan) -> Vec<PathBuf> {
+    let mut outputs = BTreeSet::new();
+    let firsts = plan.changes.iter().filter(|it| it.after.is_some() && outputs.insert(it.output));
+    let paths = firsts.map(|change| change.path.as_path()).chain([Path::new(ledger::FILE)]);
+    paths.flat_map(|path| host.missing_folders(path)).filter(|it| !host::is_own(it)).collect()
+}
+
+/// A killed run can leave one beside any file or link.
+fn discard_drafts(host: &Host) {
+    for file in FILES.map(PathBuf::from).into_iter().chain([fanout::path(0)]) {
+        // A draft that cannot be removed does no harm.
+        host.remove(&file.with_file_name(DRAFT_NAME)).ok();
+    }
+}
+
+/// The end of `clean`: the folders that the agent made and, if nothing is left to undo, the ledger.
+pub fn remove_traces(host: &Host, ledger: &Ledger, is_complete: bool) -> host::Result<()> {
+    let own =
+        Path::new(StockPlugin::NVIDIA_INPUT).ancestors().skip(1).filter(|it| host::is_own(it));
+    let folders: BTreeSet<&Path> = ledger.folders.iter().map(PathBuf::as_path).chain(own).collect();
+    let remove_folders = || folders.iter().rev().for_each(|it| host.remove_folder_if_empty(it));
+    // Twice, since the ledger must outlast the folders that it lists, but lies in some of them.
+    remove_folders();
+    if is_complete {
+        host.remove(Path::new(ledger::FILE))?;
+        remove_folders();
+    }
+    Ok(())
+}
+
+pub fn write_failed(what: impl Display, error: &host::Error) -> Finding {
+    Code::WriteFailed.error(format!("{what}: {error}"), error.fix())
+}

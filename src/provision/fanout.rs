@@ -1,0 +1,192 @@
+//! The extra `/dev/nvidiaN` names, for plugins that count them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use crate::model::text::{counted, listed};
+use crate::model::{Allotment, Code, Entry, Finding, ShareId, Tree};
+
+/// The driver keeps these minors for its control nodes.
+const CONTROL_MINORS: RangeInclusive<u32> = 248..=255;
+
+/// The share that each N has stood for in this boot. A pod may hold the name, so it is not given
+/// to another GPU even after its link has gone.
+pub type LinkNames = BTreeMap<u32, ShareId>;
+
+/// What stands at `/dev/nvidiaN`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Occupant {
+    Ours(PathBuf),
+    /// Someone else's link, and where it ends if that is outside the agent's own links.
+    ForeignLink(Option<PathBuf>),
+    Node,
+}
+
+pub type Occupants = BTreeMap<u32, Occupant>;
+
+pub fn path(number: u32) -> PathBuf {
+    format!("/dev/nvidia{number}").into()
+}
+
+pub fn number(name: &str) -> Option<u32> {
+    let digits = name.strip_prefix("nvidia")?;
+    digits.parse().ok().filter(|number: &u32| number.to_string() == digits)
+}
+
+pub fn is_our_target(target: &Path) -> bool {
+    target.as_os_str().as_encoded_bytes().starts_with(b"gpushare/")
+}
+
+fn share_of(target: &Path) -> Option<ShareId> {
+    target.parent()?.file_name()?.to_str()?.parse().ok()
+}
+
+/// The names in /dev, and the minors that real GPUs may claim.
+pub struct Dev<'a> {
+    pub occupants: &'a Occupants,
+    pub reserved: &'a BTreeSet<u32>,
+}
+
+impl Dev<'_> {
+    pub fn our_links(&self) -> Tree {
+        self.ours().map(|(number, target)| (path(number), Entry::Link(target.clone()))).collect()
+    }
+
+    fn ours(&self) -> impl Iterator<Item = (u32, &PathBuf)> {
+        self.occupants.iter().filter_map(|(number, occupant)| match occupant {
+            Occupant::Ours(target) => Some((*number, target)),
+            _ => None,
+        })
+    }
+
+    /// A link from a driver container's node to its own name on the host is no extra name.
+    pub fn foreign_links(&self) -> impl Iterator<Item = (u32, Option<&PathBuf>)> {
+        let links = self.occupants.iter().filter_map(|(number, occupant)| match occupant {
+            Occupant::ForeignLink(end) => Some((*number, end.as_ref())),
+            _ => None,
+        });
+        links.filter(|(link, end)| end.is_none_or(|end| end.file_name() != path(*link).file_name()))
+    }
+
+    fn foreign_links_to(&self, allotment: &Allotment) -> Vec<u32> {
+        let ends_there = |end: &PathBuf| allotment.gpu.nodes.contains(end);
+        let links = self.foreign_links().filter(|(_, end)| end.is_some_and(ends_there));
+        links.map(|(number, _)| number).collect()
+    }
+
+    fn may_take(&self, number: u32) -> bool {
+        !self.reserved.contains(&number)
+            && !CONTROL_MINORS.contains(&number)
+            && matches!(self.occupants.get(&number), None | Some(Occupant::Ours(_)))
+    }
+
+    /// The links for `gpus`. The real node is one share, and each foreign link is another.
+    pub fn wanted(&self, gpus: &[&Allotment], names: &mut LinkNames) -> Tree {
+        names.extend(self.ours().filter_map(|(number, target)| Some((number, share_of(target)?))));
+        names.retain(|number, _| self.may_take(*number));
+        let is_standing = |number: &u32| self.occupants.contains_key(number);
+        let mut named = BTreeMap::new();
+        for (&number, &share) in names.iter().rev() {
+            if is_standing(&number) || !named.contains_key(&share) {
+                named.insert(share, number);
+            }
+        }
+        let used: BTreeSet<u32> = names.keys().copied().collect();
+        let mut free = (0..u32::MAX).filter(|it| self.may_take(*it) && !used.contains(it));
+
+        let mut tree = Tree::new();
+        for allotment in gpus {
+            let Some(node) = allotment.gpu.nodes.first().and_then(|node| node.file_name()) else {
+                continue;
+            };
+            let mut shares: Vec<_> = allotment.share_ids().skip(1).collect();
+            shares.sort_by_key(|share| !named.get(share).is_some_and(is_standing));
+            shares.truncate(shares.len().saturating_sub(self.foreign_links_to(allotment).len()));
+            for share in shares {
+                let Some(number) = named.get(&share).copied().or_else(|| free.next()) else {
+                    break;
+                };
+                names.insert(number, share);
+                let target = Path::new("gpushare/shares").join(share.to_string()).join(node);
+                tree.insert(path(number), Entry::Link(target));
+            }
+        }
+        tree
+    }
+
+    pub fn findings<'a>(&self, gpus: impl Iterator<Item = &'a Allotment>) -> Vec<Finding> {
+        let paths = |numbers: &[u32]| listed(numbers.iter().map(|it| format!("/dev/nvidia{it}")));
+        let mut findings = Vec::new();
+        for allotment in gpus {
+            let links = self.foreign_links_to(allotment);
+            let (count, gpu) = (counted(links.len(), "link"), allotment.gpu.id);
+            let found = format!("GPU {gpu} has {count} of someone else's ({})", paths(&links));
+            if links.len() >= allotment.count as usize {
+                findings.push(Code::ForeignLinks.warning(
+                    format!("{found}, so it has more names than the {} wanted", allotment.count),
+                    "remove the extra links once no pod uses them, or raise `shares`",
+                ));
+            } else if !links.is_empty() {
+                findings.push(Code::ForeignLinks.info(
+                    format!("{found}; each is kept and counts as a share"),
+                    "to hand them over, stop what makes them and remove them while no pod uses them",
+                ));
+            }
+        }
+        let (hiding, others): (Vec<_>, Vec<_>) =
+            self.foreign_links().partition(|(number, _)| self.reserved.contains(number));
+        findings.extend(hiding.into_iter().map(|(number, _)| {
+            Code::NodeHidden.warning(
+                format!("/dev/nvidia{number} is someone else's link, and hides a real GPU's node"),
+                format!("stop what made it, then run `rm /dev/nvidia{number} && nvidia-smi`"),
+            )
+        }));
+        let stray: Vec<_> = others.iter().filter(|it| it.1.is_none()).map(|it| it.0).collect();
+        if !stray.is_empty() {
+            findings.push(Code::ForeignLinks.warning(
+                format!("someone else's links lead to no GPU's node: {}", paths(&stray)),
+                "remove them: a plugin that scans /dev offers them to pods",
+            ));
+        }
+        findings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Gpu, Vendor};
+
+    fn gpu(minor: u32, count: u32) -> Allotment {
+        let (id, node) = (format!("0000-0{minor}-00-0"), format!("/dev/nvidia{minor}"));
+        Allotment::example(Gpu::example(Vendor::Nvidia, &id, &node), count)
+    }
+
+    fn numbers(occupants: &Occupants, gpus: &[&Allotment], names: &mut LinkNames) -> Vec<u32> {
+        let tree = Dev { occupants, reserved: &[0, 1].into() }.wanted(gpus, names);
+        let names = tree.keys().map(|path| path.file_name().unwrap().to_str().unwrap());
+        names.map(|name| number(name).unwrap()).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    #[test]
+    fn names_pass_over_the_control_minors() {
+        let numbers = numbers(&Occupants::new(), &[&gpu(0, 250)], &mut LinkNames::new());
+        assert_eq!(numbers, (2..=247).chain(256..=258).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_name_that_one_gpu_gave_up_does_not_go_to_another() {
+        let (none, mut names) = (Occupants::new(), LinkNames::new());
+        assert_eq!(numbers(&none, &[&gpu(0, 3), &gpu(1, 2)], &mut names), [2, 3, 4]);
+        assert_eq!(numbers(&none, &[&gpu(0, 1), &gpu(1, 3)], &mut names), [4, 5]);
+        assert_eq!(numbers(&none, &[&gpu(0, 3), &gpu(1, 3)], &mut names), [2, 3, 4, 5]);
+    }
+
+    #[test]
+    fn a_link_that_someone_overwrote_is_not_made_again_elsewhere() {
+        let ours = Occupant::Ours("gpushare/shares/0000-00-00-0-s2/nvidia0".into());
+        let occupants = [(2, Occupant::ForeignLink(Some(path(0)))), (3, ours)].into();
+        assert_eq!(numbers(&occupants, &[&gpu(0, 3)], &mut LinkNames::new()), [3]);
+    }
+}

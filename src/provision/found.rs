@@ -1,0 +1,81 @@
+//! Reading what stands at each of the agent's outputs.
+
+use std::path::{Path, PathBuf};
+
+use super::fanout::{self, Occupant, Occupants};
+use super::{aliases, labels, ledger, rocm};
+use crate::host::{Host, Result};
+use crate::model::{Entry, StockPlugin, Tree};
+
+/// The single files that the agent keeps up.
+pub const FILES: [&str; 4] =
+    [labels::FILE, StockPlugin::GKE_INPUT, StockPlugin::NVIDIA_INPUT, ledger::FILE];
+
+/// The folders whose every entry the agent keeps up, with at most `limit` of each kind of share's.
+pub fn own_folders(host: &Host, limit: usize) -> Vec<PathBuf> {
+    let view = Path::new(StockPlugin::ROCM_INPUT);
+    let mut folders = vec![aliases::TOP.into(), view.into()];
+    for parent in [aliases::SHARES.into(), view.join(rocm::ENTRIES)] {
+        let paths =
+            host.list(&parent).unwrap_or_default().into_iter().map(|name| parent.join(name));
+        let is_folder = |path: &PathBuf| matches!(host.entry(path), Ok(Some(Entry::Folder)));
+        folders.extend(paths.take(limit).filter(is_folder));
+        folders.push(parent);
+    }
+    folders
+}
+
+/// Each output is read on its own, so that one which cannot be does not stop the others.
+#[derive(Debug)]
+pub struct Found {
+    pub(super) aliases: Result<Tree>,
+    pub(super) nvidia_names: Result<Occupants>,
+    pub(super) gke_config: Result<Option<Entry>>,
+    pub(super) nvidia_config: Result<Option<Entry>>,
+    pub(super) rocm_view: Result<Tree>,
+    pub(super) labels: Result<Option<Entry>>,
+    pub(super) boot_id: String,
+}
+
+impl Found {
+    pub fn read(host: &Host) -> Self {
+        let boot_id = host.attribute("/proc/sys/kernel/random/boot_id");
+        Self {
+            aliases: host.tree(aliases::TOP),
+            nvidia_names: nvidia_names(host),
+            gke_config: host.entry(StockPlugin::GKE_INPUT),
+            nvidia_config: host.entry(StockPlugin::NVIDIA_INPUT),
+            rocm_view: host.tree(StockPlugin::ROCM_INPUT),
+            labels: host.entry(labels::FILE),
+            boot_id: boot_id.ok().flatten().unwrap_or_default(),
+        }
+    }
+}
+
+fn nvidia_names(host: &Host) -> Result<Occupants> {
+    let mut occupants = Occupants::new();
+    for number in host.list("/dev")?.iter().filter_map(|name| fanout::number(name)) {
+        let occupant = match host.entry(fanout::path(number))? {
+            None => continue,
+            Some(Entry::Link(target)) if fanout::is_our_target(&target) => Occupant::Ours(target),
+            Some(Entry::Link(target)) => Occupant::ForeignLink(end_of(host, &target)),
+            Some(_) => Occupant::Node,
+        };
+        occupants.insert(number, occupant);
+    }
+    Ok(occupants)
+}
+
+/// The node that a foreign link in /dev leads to. A way through the agent's own links does not
+/// count: the share that it added would remove the link that it leans on.
+fn end_of(host: &Host, target: &Path) -> Option<PathBuf> {
+    let mut path = Path::new("/dev").join(target);
+    for _ in 0..8 {
+        path = host.resolve(path.parent()?).ok()?.join(path.file_name()?);
+        match host.entry(&path).ok()?? {
+            Entry::Link(target) if !fanout::is_our_target(&target) => path.set_file_name(target),
+            _ => return host.is_node(&path).ok()?.then_some(path),
+        }
+    }
+    None
+}

@@ -1,0 +1,147 @@
+//! Sharing through `gpu_config.json`, the one file of someone else's that the agent edits.
+
+use serde::{Deserialize, Serialize};
+
+use super::gke_json::{GpuConfig, Sharing};
+use crate::model::{Code, Entry, Finding, Level, StockPlugin};
+
+const FILE: &str = StockPlugin::GKE_INPUT;
+
+/// One edit, as the ledger keeps it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edit {
+    /// `None` if there was no file.
+    pub original: Option<String>,
+    pub written: String,
+}
+
+/// What the file should hold, and the edit that then stands.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub content: Option<String>,
+    pub edit: Option<Edit>,
+    pub finding: Option<Finding>,
+}
+
+/// `count` is `None` to take our keys out. An error means that the file must stay as it is.
+pub fn wanted(
+    found: Option<&Entry>,
+    edits: &[Edit],
+    count: Option<u32>,
+    force: bool,
+) -> Result<Outcome, Finding> {
+    let text = text_of(found).map_err(invalid)?;
+    let config = GpuConfig::parse(text).map_err(invalid)?;
+    let sharing = config.sharing();
+    let leave = |edit, finding| Outcome { content: text.map(Into::into), edit, finding };
+
+    // The file without our edit. If someone has changed it since, their changes stay.
+    let untouched = edits.iter().rfind(|edit| Some(edit.written.as_str()) == text);
+    let ours = untouched.or_else(|| {
+        edits.iter().rfind(|edit| sharing.is_set() && sharing_in(Some(&edit.written)) == sharing)
+    });
+    let original = match (untouched, ours) {
+        (Some(edit), _) => edit.original.clone(),
+        (None, Some(edit)) => Some(config.clone().with(&sharing_in(edit.original.as_deref()))),
+        (None, None) => text.map(Into::into),
+    };
+    let restore = || Outcome { content: original.clone(), edit: None, finding: None };
+
+    let Some(wanted) = count.map(Sharing::of) else { return Ok(restore()) };
+    if sharing.is_set() && ours.is_none() {
+        let agrees = sharing.effective() == wanted;
+        if agrees || !force {
+            return Ok(leave(None, Some(foreign(&sharing, agrees))));
+        }
+    }
+    if sharing == wanted {
+        return Ok(leave(ours.cloned(), None));
+    }
+    if sharing_in(original.as_deref()) == wanted {
+        return Ok(restore());
+    }
+    let written = config.with(&wanted);
+    Ok(Outcome {
+        content: Some(written.clone()),
+        edit: Some(Edit { original, written }),
+        finding: None,
+    })
+}
+
+/// What the plugin makes of the file.
+pub fn meaning(entry: Option<&Entry>) -> Sharing {
+    sharing_in(text_of(entry).unwrap_or_default()).effective()
+}
+
+fn sharing_in(text: Option<&str>) -> Sharing {
+    GpuConfig::parse(text).unwrap_or_default().sharing()
+}
+
+fn text_of(entry: Option<&Entry>) -> Result<Option<&str>, String> {
+    match entry {
+        None => Ok(None),
+        Some(Entry::File(bytes)) => {
+            str::from_utf8(bytes).map(Some).or(Err("it is not UTF-8".into()))
+        }
+        Some(Entry::Link(_)) => Err("it is a link".into()),
+        Some(_) => Err("it is not a plain file of at most 16 MiB".into()),
+    }
+}
+
+fn invalid(cause: String) -> Finding {
+    Code::GkeConfigInvalid.error(
+        format!("{FILE} is left alone, because it does not parse: {cause}"),
+        "make it a plain file with one JSON object, or remove it",
+    )
+}
+
+fn foreign(sharing: &Sharing, agrees: bool) -> Finding {
+    Code::GkeConfigForeign.at(
+        if agrees { Level::Info } else { Level::Warning },
+        format!("{FILE} is left alone: someone else set up sharing in it ({})", sharing.describe()),
+        "turn that sharing off, or let the agent override it with --force or `force = true`",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn step(text: Option<&str>, edit: &Option<Edit>, count: Option<u32>, force: bool) -> Outcome {
+        let found = text.map(|text| Entry::File(text.into()));
+        wanted(found.as_ref(), edit.as_slice(), count, force).unwrap()
+    }
+
+    #[test]
+    fn a_count_of_one_and_no_count_both_restore_the_bytes() {
+        for original in [None, Some("{ \"GPUPartitionSize\" :\"\" }")] {
+            let first = step(original, &None, Some(16), false);
+            let second = step(first.content.as_deref(), &first.edit, Some(8), false);
+            assert_eq!(sharing_in(second.content.as_deref()), Sharing::of(8));
+            for count in [Some(1), None] {
+                let last = step(second.content.as_deref(), &second.edit, count, false);
+                assert_eq!((last.content.as_deref(), last.edit), (original, None));
+            }
+        }
+    }
+
+    #[test]
+    fn forced_over_sharing_comes_back_even_into_a_file_that_was_edited_since() {
+        let original = r#"{"MaxTimeSharedClientsPerGPU": 3}"#;
+        let forced = step(Some(original), &None, Some(16), true);
+        let edited = forced.content.unwrap().replacen('{', "{\"Theirs\": 1,", 1);
+        let last = step(Some(&edited), &forced.edit, None, false);
+        let expected = "{\n  \"Theirs\": 1,\n  \"MaxTimeSharedClientsPerGPU\": 3\n}\n";
+        assert_eq!(last.content.as_deref(), Some(expected));
+    }
+
+    #[test]
+    fn a_count_that_someone_changed_is_no_longer_ours() {
+        let first = step(None, &None, Some(16), false);
+        let theirs = first.content.unwrap().replace("16", "5");
+        for count in [Some(16), None] {
+            let next = step(Some(&theirs), &first.edit, count, false);
+            assert_eq!((next.content, next.edit), (Some(theirs.clone()), None));
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! `gpu_config.json` as GKE's plugin reads it: keys in any case, and the last of a name wins.
+
+use serde_json::{Map, Value};
+
+const SECTION: &str = "GPUSharingConfig";
+const STRATEGY: &str = "GPUSharingStrategy";
+const CLIENTS: &str = "MaxSharedClientsPerGPU";
+const LEGACY_CLIENTS: &str = "MaxTimeSharedClientsPerGPU";
+const TIME_SHARING: &str = "time-sharing";
+
+type Object = Map<String, Value>;
+
+#[derive(Debug, Clone, Default)]
+pub struct GpuConfig(Object);
+
+/// The sharing keys. To the plugin, an absent key is the same as an empty or zero one.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Sharing {
+    strategy: String,
+    clients: i64,
+    legacy_clients: i64,
+}
+
+impl Sharing {
+    /// None for a count of 1: with any sharing keys the plugin refuses requests for several GPUs.
+    pub fn of(count: u32) -> Self {
+        match count {
+            0 | 1 => Self::default(),
+            _ => Self { strategy: TIME_SHARING.into(), clients: count.into(), legacy_clients: 0 },
+        }
+    }
+
+    pub fn is_set(&self) -> bool {
+        *self != Self::default()
+    }
+
+    /// The legacy key wins over the other two.
+    pub fn effective(&self) -> Self {
+        match self.legacy_clients {
+            clients @ 1.. => Self { strategy: TIME_SHARING.into(), clients, legacy_clients: 0 },
+            _ => Self { legacy_clients: 0, ..self.clone() },
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        let Self { strategy, clients, .. } = self.effective();
+        format!("strategy {strategy:?}, {clients} clients")
+    }
+}
+
+impl GpuConfig {
+    /// Fails, with the cause in words, for a file that the plugin would ignore as a whole.
+    pub fn parse(text: Option<&str>) -> Result<Self, String> {
+        let object: Object = match text {
+            None => Object::new(),
+            Some(text) if text.starts_with('\u{feff}') => {
+                return Err("it starts with a byte order mark".into());
+            }
+            Some(text) => serde_json::from_str(text).map_err(|error| error.to_string())?,
+        };
+        let is_numbers = |it: &Value| it.as_array().is_some_and(|it| it.iter().all(Value::is_i64));
+        check(&object, "GPUPartitionSize", "text", Value::is_string)?;
+        check(&object, "HealthCriticalXid", "a list of numbers", is_numbers)?;
+        check(&object, LEGACY_CLIENTS, "a whole number", Value::is_i64)?;
+        check(&object, SECTION, "an object", Value::is_object)?;
+        for section in values(&object, SECTION).filter_map(Value::as_object) {
+            check(section, STRATEGY, "text", Value::is_string)?;
+            check(section, CLIENTS, "a whole number", Value::is_i64)?;
+        }
+        Ok(Self(object))
+    }
+
+    pub fn sharing(&self) -> Sharing {
+        let sections = || values(&self.0, SECTION).filter_map(Value::as_object);
+        let in_section = |key| sections().flat_map(|section| values(section, key)).last();
+        Sharing {
+            strategy: in_section(STRATEGY).and_then(Value::as_str).unwrap_or_default().into(),
+            clients: in_section(CLIENTS).and_then(Value::as_i64).unwrap_or(0),
+            legacy_clients: values(&self.0, LEGACY_CLIENTS)
+                .last()
+                .and_then(Value::as_i64)
+                .unwrap_or(0),
+        }
+    }
+
+    /// The file's text with `sharing` in place of its own. All other keys stay, in their order.
+    pub fn with(mut self, sharing: &Sharing) -> String {
+        self.0.retain(|key, value| match value {
+            Value::Object(section) if key.eq_ignore_ascii_case(SECTION) => {
+                section.retain(|key, _| {
+                    ![STRATEGY, CLIENTS].iter().any(|it| it.eq_ignore_ascii_case(key))
+                });
+                !section.is_empty()
+            }
+            _ => ![SECTION, LEGACY_CLIENTS].iter().any(|it| it.eq_ignore_ascii_case(key)),
+        });
+        if !sharing.strategy.is_empty() || sharing.clients != 0 {
+            let key = self.0.keys().find(|key| key.eq_ignore_ascii_case(SECTION)).cloned();
+            let section =
+                self.0.entry(key.unwrap_or(SECTION.into())).or_insert(Object::new().into());
+            if let Value::Object(section) = section {
+                section.insert(STRATEGY.into(), sharing.strategy.clone().into());
+                section.insert(CLIENTS.into(), sharing.clients.into());
+            }
+        }
+        if sharing.legacy_clients != 0 {
+            self.0.insert(LEGACY_CLIENTS.into(), sharing.legacy_clients.into());
+        }
+        format!("{:#}\n", Value::Object(self.0))
+    }
+}
+
+fn values<'a>(object: &'a Object, key: &'a str) -> impl Iterator<Item = &'a Value> {
+    let named = object.iter().filter(move |(name, _)| name.eq_ignore_ascii_case(key));
+    named.map(|(_, value)| value).filter(|value| !value.is_null())
+}
+
+fn check(object: &Object, key: &str, kind: &str, fits: fn(&Value) -> bool) -> Result<(), String> {
+    if values(object, key).all(fits) { Ok(()) } else { Err(format!("{key} is not {kind}")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> GpuConfig {
+        GpuConfig::parse(Some(text)).unwrap()
+    }
+
+    #[test]
+    fn keys_are_found_in_any_case_and_the_legacy_key_wins() {
+        let text = r#"{"gpusharingconfig": {"gpusharingstrategy": "mps", "maxsharedclientspergpu": 2},
+                       "MAXTIMESHAREDCLIENTSPERGPU": 5}"#;
+        assert_eq!(parse(text).sharing().effective(), Sharing::of(5));
+        assert_eq!(parse(text).with(&Sharing::of(1)), "{}\n");
+    }
+
+    #[test]
+    fn empty_keys_are_no_sharing_and_give_way_to_ours() {
+        let text = r#"{"gpuSharingConfig": {"GPUSharingStrategy": "", "Later": 1},
+                       "MaxTimeSharedClientsPerGPU": 0}"#;
+        assert!(!parse(text).sharing().is_set());
+        let merged: Value = parse(text).with(&Sharing::of(4)).parse().unwrap();
+        let section = serde_json::json!({"Later": 1, STRATEGY: TIME_SHARING, CLIENTS: 4});
+        assert_eq!(merged, serde_json::json!({"gpuSharingConfig": section}));
+    }
+
+    #[test]
+    fn what_the_plugin_would_reject_does_not_parse() {
+        for text in [
+            "",
+            "[]",
+            "{",
+            "\u{feff}{}",
+            r#"{"GPUPartitionSize": 5}"#,
+            r#"{"GPUSharingConfig": 4}"#,
+        ] {
+            assert!(GpuConfig::parse(Some(text)).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Node labels, and the file from which Node Feature Discovery takes them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use strum::VariantArray;
+
+use super::nvidia::CONFIG_MAP_COUNTS;
+use crate::model::{Allotment, Code, Finding, Replicas, Shares, Vendor};
+
+pub const FILE: &str = "/etc/kubernetes/node-feature-discovery/features.d/gpushare";
+const PREFIX: &str = "gpushare.io/";
+const NVIDIA_CONFIG: &str = "nvidia.com/device-plugin.config";
+const MAX_VALUE_LENGTH: usize = 63;
+
+pub type Labels = BTreeMap<String, String>;
+
+pub fn wanted(shares: &Shares, nvidia_config_label: bool) -> (Labels, Option<Finding>) {
+    let mut labels = Labels::new();
+    for &vendor in Vendor::VARIANTS {
+        let gpus: Vec<_> = shares.healthy_of(vendor).collect();
+        if !gpus.is_empty() {
+            labels.insert(format!("{PREFIX}shares"), shares.total().to_string());
+            let known =
+                of_vendor(&gpus).into_iter().filter_map(|(name, value)| Some((name, value?)));
+            labels.extend(known.map(|(name, value)| (format!("{PREFIX}{vendor}.{name}"), value)));
+        }
+    }
+    let mut finding = None;
+    if let (true, Replicas::Each(count)) = (nvidia_config_label, shares.nvidia_replicas) {
+        // A label that names a missing entry would leave the node without any GPUs.
+        if CONFIG_MAP_COUNTS.contains(&count) {
+            labels.insert(NVIDIA_CONFIG.into(), format!("gpushare-{count}"));
+        } else {
+            finding = Some(Code::LabelCountUnlisted.warning(
+                format!(
+                    "the ConfigMap has no entry for {count} shares, so {NVIDIA_CONFIG} is unset"
+                ),
+                format!("use one of these counts: {CONFIG_MAP_COUNTS:?}"),
+            ));
+        }
+    }
+    (labels, finding)
+}
+
+fn of_vendor(gpus: &[&Allotment]) -> [(&'static str, Option<String>); 6] {
+    let counts = || gpus.iter().map(|it| it.count);
+    // `None` is the smallest `Option`: one unknown memory leaves the smallest unknown.
+    let memory = gpus.iter().map(|it| it.gpu.memory_bytes).min().flatten();
+    let drivers = gpus.iter().map(|it| it.gpu.driver_version.as_ref().or(Some(&it.gpu.driver)));
+    [
+        ("count", Some(gpus.len().to_string())),
+        ("shares", Some(counts().sum::<u32>().to_string())),
+        ("shares-per-gpu", counts().min().map(|count| count.to_string())),
+        ("memory-mib", memory.map(|bytes| (bytes >> 20).to_string())),
+        ("model", common(gpus.iter().map(|it| it.gpu.model.as_ref()))),
+        ("driver", common(drivers)),
+    ]
+}
+
+fn common<'a>(values: impl Iterator<Item = Option<&'a String>>) -> Option<String> {
+    let mut distinct: BTreeSet<_> = values.collect();
+    if distinct.len() > 1 { Some("mixed".into()) } else { value(distinct.pop_first()??) }
+}
+
+/// `Intel(R) Arc(TM) A770` becomes `Intel-Arc-A770`. `None` if nothing legal is left.
+fn value(text: &str) -> Option<String> {
+    let text = text.replace("(R)", " ").replace("(TM)", " ");
+    let words = text.split(|c: char| !(c.is_ascii_alphanumeric() || c == '.' || c == '_'));
+    let mut value = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    value.truncate(MAX_VALUE_LENGTH);
+    let value = value.trim_matches(|c: char| !c.is_ascii_alphanumeric());
+    (!value.is_empty()).then(|| value.into())
+}
+
+pub fn for_nfd(labels: &Labels) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}\n")).collect()
+}
+
+/// The argument of the kubelet's `--node-labels`.
+pub fn for_kubelet(labels: &Labels) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+}
+
+/// Whether a file holds nothing but our labels, and so is ours even if the ledger is lost.
+pub(super) fn is_ours(content: &str) -> bool {
+    let config = format!("{NVIDIA_CONFIG}=gpushare-");
+    !content.is_empty()
+        && content.lines().all(|it| it.starts_with(PREFIX) || it.starts_with(&config))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_product_name_becomes_a_legal_value() {
+        for (name, expected) in [
+            ("NVIDIA TITAN X (Pascal)", "NVIDIA-TITAN-X-Pascal"),
+            ("Intel(R) Arc(TM) A770M Graphics", "Intel-Arc-A770M-Graphics"),
+            (
+                "Navi 48 [Radeon RX 9070/9070 XT/9070 GRE]",
+                "Navi-48-Radeon-RX-9070-9070-XT-9070-GRE",
+            ),
+            ("_a\nevil.io/b=c,d=é.", "a-evil.io-b-c-d"),
+            (&format!("{} and more", "x".repeat(62)), &"x".repeat(62)),
+        ] {
+            assert_eq!(value(name).as_deref(), Some(expected));
+        }
+        assert_eq!(value("(™)"), None);
+    }
+}

@@ -1,0 +1,21 @@
+//! What the agent writes, as data; the plan that gets there; and carrying it out.
+//!
+//! [`Found::read`] and [`apply`] touch the host. Everything between them is pure.
+
+mod aliases;
+mod apply;
+mod fanout;
+mod found;
+mod gke;
+mod gke_json;
+pub mod labels;
+mod ledger;
+mod nvidia;
+mod plan;
+mod rocm;
+
+pub use apply::{Applied, apply, remove_traces, write_failed};
+pub use fanout::LinkNames;
+pub use found::{FILES, Found, own_folders};
+pub use ledger::{Ledger, StoredLedger};
+pub use plan::{Plan, Request};

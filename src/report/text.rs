@@ -1,0 +1,108 @@
+//! Reports for a person at a terminal.
+
+use crate::model::text::{counted, printable, size};
+use crate::model::{Allotment, Finding, Output, Snapshot, Tally, Work};
+
+/// `16 shares on 1 GPU`.
+pub fn headline(snapshot: &Snapshot) -> String {
+    let shares = &snapshot.shares;
+    let mut line = match shares.healthy().count() {
+        0 => "No GPU to share".into(),
+        gpus => format!("{} on {}", counted(shares.total(), "share"), counted(gpus, "GPU")),
+    };
+    if let pending @ 1.. = shares.pending().count() {
+        line += &format!("; {} not ready", counted(pending, "GPU"));
+    }
+    line
+}
+
+/// The GPUs and the devices passed over.
+pub fn status(snapshot: &Snapshot) -> String {
+    let shares = &snapshot.shares;
+    let mut text = headline(snapshot) + ".";
+    if shares.healthy().any(|allotment| allotment.count > 1) {
+        text += " Shares are counted, not enforced: they isolate neither memory nor faults.";
+    }
+    text += "\n";
+    let heading = ["GPU", "VENDOR", "MODEL", "MEMORY", "SHARES", "MODE", "NODES"];
+    text += &table(heading, shares.allotments.iter().map(gpu_row));
+    let skipped = shares
+        .skipped
+        .iter()
+        .map(|it| [it.pci.to_string(), it.reason.to_string(), it.detail.clone()]);
+    text + &table(["SKIPPED", "REASON", ""], skipped)
+}
+
+fn gpu_row(allotment: &Allotment) -> [String; 7] {
+    let gpu = &allotment.gpu;
+    let nodes: Vec<_> = gpu.nodes.iter().map(|node| node.to_string_lossy()).collect();
+    [
+        gpu.id.to_string(),
+        gpu.vendor.to_string(),
+        gpu.model.clone().unwrap_or("?".into()),
+        if gpu.integrated {
+            "integrated".into()
+        } else {
+            gpu.memory_bytes.map_or("?".into(), size)
+        },
+        allotment.count.to_string(),
+        allotment.advertise.to_string(),
+        if allotment.healthy { nodes.join(" ") } else { "UNHEALTHY: the GPU is gone".into() },
+    ]
+}
+
+/// Nothing without rows; otherwise a blank line comes first.
+fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut rows: Vec<_> = rows.map(|row| row.map(|cell| printable(&cell))).collect();
+    if rows.is_empty() {
+        return String::new();
+    }
+    rows.insert(0, heading.map(Into::into));
+    let mut widths = [0; N];
+    for row in &rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| pad(cell, width)).collect();
+        format!("\n{}", cells.trim_end())
+    };
+    rows.iter().map(line).collect::<String>() + "\n"
+}
+
+fn pad(cell: &str, width: usize) -> String {
+    cell.to_owned() + &" ".repeat(width + 2 - cell.chars().count())
+}
+
+/// Each finding after a blank line.
+pub fn findings(findings: &[Finding]) -> String {
+    let paragraph = |Finding { level, code, message, fix }: &Finding| {
+        format!("\n{level}[{code}]: {}\n  fix: {}\n", printable(message), printable(fix))
+    };
+    findings.iter().map(paragraph).collect()
+}
+
+/// A line for each output that changed and each plugin that was told.
+pub fn work_lines(work: &Work) -> Vec<String> {
+    let outputs =
+        work.outputs.iter().map(|(output, tally)| format!("{output}: {}", tell(*output, tally)));
+    let told = work.told.iter().map(|plugin| match plugin.reloads() {
+        true => format!("{plugin}: told to reload"),
+        false => format!("{plugin}: ended, so that the kubelet restarts it"),
+    });
+    outputs.chain(told).collect()
+}
+
+fn tell(output: Output, &Tally { added, changed, removed }: &Tally) -> String {
+    let is_one_file = matches!(output, Output::GkeConfig | Output::NvidiaConfig | Output::Labels);
+    let parts = [(added, "added"), (changed, "changed"), (removed, "removed")];
+    let parts: Vec<_> =
+        parts.iter().filter(|it| it.0 > 0).map(|(n, verb)| format!("{n} {verb}")).collect();
+    match parts.is_empty() {
+        true => "folders only".into(),
+        false if is_one_file && added + changed > 0 => "written".into(),
+        false if is_one_file => "removed".into(),
+        false => parts.join(", "),
+    }
+}

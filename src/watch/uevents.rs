@@ -1,0 +1,94 @@
+//! The kernel's own uevents. udevd's would be silent where no udevd runs, as in a pod.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use tracing::info;
+
+use super::Wake;
+use super::readiness::Readiness;
+use crate::model::text::printable;
+
+/// So that a storm of events neither starves the loop nor floods the log.
+const EVENTS_PER_TURN: usize = 1024;
+const LOGGED_PER_WINDOW: u32 = 50;
+const LOG_WINDOW: Duration = Duration::from_secs(10);
+
+pub struct Uevents {
+    socket: udev::MonitorSocket,
+    readiness: Readiness,
+    log: Log,
+}
+
+impl Uevents {
+    pub fn new() -> io::Result<Self> {
+        // No filter is set: with one, a filtered event could not be told from an overflow.
+        let socket = udev::MonitorBuilder::new_kernel()?.listen()?;
+        let readiness = Readiness::of(&socket)?;
+        Ok(Self { socket, readiness, log: Log { since: Instant::now(), count: 0 } })
+    }
+
+    pub async fn next(&mut self) -> Wake {
+        let read = || {
+            if !has_more(&self.socket) {
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
+            let mut wake = None;
+            for _ in (0..EVENTS_PER_TURN).take_while(|_| has_more(&self.socket)) {
+                match self.socket.iter().next() {
+                    Some(event) if !concerns_gpus(&event) => continue,
+                    Some(event) => self.log.event(&event),
+                    // An overflow: anything may have been lost.
+                    None => {}
+                }
+                wake = Some(Wake::Host);
+            }
+            Ok(wake)
+        };
+        self.readiness.until(read).await
+    }
+}
+
+fn has_more(socket: &udev::MonitorSocket) -> bool {
+    let mut sockets = [PollFd::new(socket.as_fd(), PollFlags::POLLIN)];
+    poll(&mut sockets, PollTimeout::ZERO) != Ok(0)
+}
+
+/// A Kubernetes node sends a stream of events for its pods' network and block devices.
+fn concerns_gpus(event: &udev::Event) -> bool {
+    let property = |name| event.property_value(name).and_then(|value| value.to_str());
+    match property("SUBSYSTEM") {
+        Some("drm" | "kfd") => true,
+        Some("pci") => property("PCI_CLASS")
+            .and_then(|class| u32::from_str_radix(class, 16).ok())
+            .is_none_or(|class| matches!(class >> 16, 0x03 | 0x12)),
+        Some("module" | "drivers") => {
+            let name = event.sysname().to_string_lossy();
+            name.starts_with("nvidia") || matches!(&*name, "amdgpu" | "i915" | "xe")
+        }
+        _ => false,
+    }
+}
+
+struct Log {
+    since: Instant,
+    count: u32,
+}
+
+impl Log {
+    fn event(&mut self, event: &udev::Event) {
+        if self.since.elapsed() > LOG_WINDOW {
+            *self = Self { since: Instant::now(), count: 0 };
+        }
+        self.count = self.count.saturating_add(1);
+        if self.count <= LOGGED_PER_WINDOW {
+            let action = event.action().unwrap_or_default().to_string_lossy();
+            info!("uevent: {}", printable(&format!("{action} {}", event.devpath().display())));
+        } else if self.count == LOGGED_PER_WINDOW + 1 {
+            info!("uevent: too many to log; they still count");
+        }
+    }
+}

@@ -1,0 +1,50 @@
+/* Stands in for libnvidia-ml.so.1. Every GPU has 15 GiB.
+ *
+ * FAKE_NVML names a file whose first word says what init does: ok, fail, crash or hang.
+ * Each init adds its process id to that file, on a line of its own. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SUCCESS = 0, VERSION_MISMATCH = 18 };
+
+struct memory {
+    unsigned version;
+    unsigned long long total, reserved, free, used;
+};
+
+int nvmlInit_v2(void) {
+    char mode[16] = "";
+    FILE *file = fopen(getenv("FAKE_NVML"), "a+");
+    if (!file || fscanf(file, "%15s", mode) != 1) abort();
+    fseek(file, 0, SEEK_END);
+    fprintf(file, "%d\n", getpid());
+    fclose(file);
+
+    if (!strcmp(mode, "crash")) _exit(3);
+    while (!strcmp(mode, "hang")) pause();
+    printf("chatter without a line end");
+    fflush(stdout);
+    return strcmp(mode, "fail") ? SUCCESS : VERSION_MISMATCH;
+}
+
+int nvmlShutdown(void) { return SUCCESS; }
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, void **gpu) {
+    *gpu = strdup(address);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetUUID(void *gpu, char *uuid, unsigned size) {
+    snprintf(uuid, size, "GPU-%s", (char *)gpu);
+    for (char *c = uuid; *c; c++)
+        if (*c == ':' || *c == '.') *c = '-';
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void *gpu, struct memory *memory) {
+    (void)gpu;
+    memory->total = 15ULL << 30;
+    return SUCCESS;
+}

@@ -1,0 +1,126 @@
+//! NVML: present, missing, failing and hanging.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::hosts::Host;
+use crate::support::{CONFIG, Daemon, LABELS, Nvml, Plugin, eventually, t4};
+
+const LIB: &str = "/usr/lib64";
+
+fn has_memory_label(host: &Host) -> bool {
+    host.read(LABELS).is_some_and(|labels| labels.contains("nvidia.memory-mib=15360\n"))
+}
+
+#[test]
+fn it_gives_the_memory_from_wherever_the_driver_is() {
+    for folder in [LIB, "/home/kubernetes/bin/nvidia/lib64", "/run/nvidia/driver/usr/lib64"] {
+        let host = Host::with(&[&t4()]);
+        host.write(&t4().information_file(), "GPU UUID: GPU-????????\nDevice Minor: 0\n");
+        host.write(CONFIG, "share_memory = '5GiB'");
+        Nvml::install(&host, folder, "ok");
+        let run = host.ok("--once");
+        let gpu = &run.json()["gpus"][0];
+        assert_eq!([&gpu["memory_bytes"], &gpu["shares"]], [15_u64 << 30, 3]);
+        assert_eq!(
+            (gpu["uuid"].as_str(), run.finding("nvml-unavailable")),
+            (Some(&*t4().uuid()), None)
+        );
+    }
+}
+
+#[test]
+fn it_is_asked_once_per_binding_and_only_while_bound() {
+    let host = Host::with(&[&t4()]);
+    let nvml = Nvml::install(&host, LIB, "ok");
+    ["--once", "--once", "status"].iter().for_each(|command| drop(host.ok(command)));
+    t4().unbind(&host);
+    host.ok("--once");
+    assert_eq!(nvml.callers().len(), 1);
+    t4().bind(&host);
+    host.ok("--once");
+    assert_eq!(nvml.callers().len(), 2);
+}
+
+#[test]
+fn commands_that_read_do_not_run_it_while_nodes_are_missing() {
+    let host = Host::with(&[&t4()]);
+    let nvml = Nvml::install(&host, LIB, "ok");
+    assert_eq!(host.ok("status").column("gpus", "memory_bytes"), json!([15_u64 << 30]));
+    host.remove("/dev/nvidia0");
+    ["status", "check", "labels", "--dry-run", "clean"].iter().for_each(|it| drop(host.ok(it)));
+    assert_eq!(nvml.callers().len(), 1);
+    host.ok("--once");
+    assert_eq!(nvml.callers().len(), 2);
+}
+
+#[test]
+fn without_it_shares_are_made_and_a_finding_says_what_is_unknown() {
+    for (mode, cause) in [
+        (None, "the host has no libnvidia-ml.so.1"),
+        (Some("fail"), "version mismatch"),
+        (Some("crash"), "exit status: 3"),
+        (Some("hang"), "no answer in 10 s"),
+    ] {
+        let host = Host::with(&[&t4()]);
+        let nvml = mode.map(|mode| Nvml::install(&host, LIB, mode));
+        for command in ["--once --shares 16", "status"] {
+            let words = ["warning", cause, "the memory of 0000:00:04.0 is unknown"];
+            host.ok(command).finds("nvml-unavailable", &words);
+        }
+        assert_eq!(host.nvidia_links().len(), 15);
+        assert!(nvml.is_none_or(|nvml| nvml.callers().len() == 1));
+    }
+}
+
+#[test]
+fn a_hang_holds_up_neither_the_shares_nor_a_stop() {
+    let host = Host::with(&[&t4()]);
+    let nvml = Nvml::install(&host, LIB, "hang");
+    let mut agent = Daemon::start(&host, "");
+    eventually("NVML is loaded", || !nvml.callers().is_empty());
+    assert_eq!((host.nvidia_links().len(), agent.stop()), (3, Some(0)));
+    assert!(!agent.log().contains("no answer"));
+    let maps = Path::new("/proc").join(nvml.callers()[0].to_string()).join("maps");
+    eventually("the child has ended", || std::fs::read(&maps).unwrap_or_default().is_empty());
+}
+
+#[test]
+fn a_failure_is_retried_by_the_clock_and_not_by_each_pass() {
+    let host = Host::with(&[&t4()]);
+    let nvml = Nvml::install(&host, LIB, "fail");
+    let agent = Daemon::start(&host, "");
+    agent.logs("version mismatch");
+    (0..10).for_each(|_| agent.resync());
+    assert!(nvml.callers().len() < 10);
+    nvml.set("ok");
+    eventually("the memory is known", || has_memory_label(&host));
+}
+
+#[test]
+fn a_failure_after_a_rebind_does_not_lower_a_count_by_memory() {
+    let host = Host::with(&[&t4()]);
+    host.write(CONFIG, "share_memory = '5GiB'");
+    let nvml = Nvml::install(&host, LIB, "ok");
+    host.ok("--once");
+    nvml.set("fail");
+    t4().unbind(&host);
+    t4().bind(&host);
+    let run = host.ok("--once");
+    assert_eq!(
+        run.finds("nvml-unavailable", &["earlier answers"]).column("gpus", "shares"),
+        json!([3])
+    );
+}
+
+#[test]
+fn a_count_by_memory_is_not_first_written_as_one() {
+    let host = Host::with(&[&t4()]).on_gke();
+    host.write(CONFIG, "share_memory = '5GiB'");
+    Nvml::install(&host, LIB, "ok");
+    let mut plugin = Plugin::gke(&host, None);
+    let agent = Daemon::start(&host, "");
+    assert_eq!((host.gke_count(), plugin.signals().as_str()), (Some(3), "TERM"));
+    assert!(!agent.log().contains("share-memory-unmet"));
+}

@@ -1,0 +1,123 @@
+//! Stand-ins for NVML and for the stock plugins, built from `tests/agent/c`.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+
+use crate::hosts::Host;
+
+const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
+
+fn compile(source: &str, name: &str, flags: &[&str]) -> PathBuf {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/agent/c").join(source);
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    // By rename, since another test process may be running the last build.
+    let draft = folder.join(format!("{name}.{}", std::process::id()));
+    let mut cc = Command::new("cc");
+    cc.args(["-Wall", "-Wextra", "-Werror"]).args(flags).arg(source).arg("-o").arg(&draft);
+    assert!(cc.status().unwrap().success());
+    fs::rename(draft, folder.join(name)).unwrap();
+    folder.join(name)
+}
+
+pub struct Nvml<'a>(&'a Host);
+
+impl<'a> Nvml<'a> {
+    pub fn install(host: &'a Host, folder: &str, mode: &str) -> Self {
+        static LIBRARY: LazyLock<PathBuf> =
+            LazyLock::new(|| compile("nvml.c", "nvml.so", &["-shared", "-fPIC"]));
+        let nvml = Self(host);
+        nvml.set(mode);
+        host.write(&format!("{folder}/libnvidia-ml.so.550"), fs::read(&*LIBRARY).unwrap());
+        // Absolute, so that it only works if it is resolved inside the root.
+        host.link(&format!("{folder}/libnvidia-ml.so.1"), format!("{folder}/libnvidia-ml.so.550"));
+        nvml
+    }
+
+    /// Also forgets the calls so far.
+    pub fn set(&self, mode: &str) {
+        self.0.write("/nvml", format!("{mode}\n"));
+    }
+
+    /// The processes that have loaded it.
+    pub fn callers(&self) -> Vec<u32> {
+        self.0.read("/nvml").unwrap().lines().filter_map(|line| line.parse().ok()).collect()
+    }
+}
+
+pub struct Plugin(Child);
+
+impl Plugin {
+    /// Has no socket until the driver is there, and is then found by its executable's name.
+    pub fn gke(host: &Host, socket: Option<&str>) -> Self {
+        static PROGRAM: LazyLock<PathBuf> =
+            LazyLock::new(|| compile("plugin.c", "nvidia-gpu-device-plugin", &[]));
+        let plugin = Self::start(host, Command::new(&*PROGRAM), socket);
+        host.link(&plugin.proc(""), plugin.proc(""));
+        plugin
+    }
+
+    pub fn nvidia(host: &Host, config_file: Option<&Path>) -> Self {
+        let mut command = Self::unnamed();
+        command.envs(config_file.map(|file| ("CONFIG_FILE", file)));
+        Self::start(host, command, Some("nvidia-gpu.sock"))
+    }
+
+    /// The host's /proc shows it in a container, in which the agent's view is mounted or not.
+    pub fn rocm(host: &Host, has_view: bool) -> Self {
+        let plugin = Self::start(host, Self::unnamed(), Some("amd.com_gpu"));
+        host.link(&plugin.proc("/stat"), plugin.proc("/stat"));
+        host.folder(&plugin.proc("/root/sys/module/amdgpu/drivers"));
+        if has_view {
+            let view = host.path("/var/lib/gpushare/plugins/rocm/amdgpu/drivers");
+            host.link(&plugin.proc("/root/sys/module/amdgpu/drivers"), view);
+        }
+        plugin
+    }
+
+    pub fn intel(host: &Host, arguments: &[&str]) -> Self {
+        let mut command = Self::unnamed();
+        command.args(arguments);
+        Self::start(host, command, Some("gpu.intel.com-i915.sock"))
+    }
+
+    fn unnamed() -> Command {
+        static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| compile("plugin.c", "plugin", &[]));
+        Command::new(&*PROGRAM)
+    }
+
+    fn start(host: &Host, mut command: Command, socket: Option<&str>) -> Self {
+        host.folder(SOCKETS);
+        if let Some(socket) = socket {
+            host.remove(&format!("{SOCKETS}/{socket}"));
+            command.env("FAKE_SOCKET", socket);
+        }
+        command.env_remove("NVIDIA_VISIBLE_DEVICES").current_dir(host.path(SOCKETS));
+        let mut plugin =
+            Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+        assert_eq!(plugin.signals(), "");
+        plugin
+    }
+
+    pub fn proc(&self, file: &str) -> String {
+        format!("/proc/{}{file}", self.0.id())
+    }
+
+    /// The signals that it has got since the last call.
+    pub fn signals(&mut self) -> String {
+        self.0.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+        let mut line = String::new();
+        BufReader::new(self.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert!(line.ends_with('\n'), "the plugin has ended");
+        line.trim().into()
+    }
+}
+
+impl Drop for Plugin {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
+}

@@ -1,0 +1,184 @@
+//! The agent that stays, and what wakes it.
+
+use std::os::fd::AsRawFd;
+
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::Signal;
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sendto, socket,
+};
+
+use crate::hosts::{Card, Host};
+use crate::support::{
+    CONFIG, Daemon, GKE_CONFIG, LABELS, LEDGER, NVIDIA_CONFIG, ROCM_ENTRIES, SHARES, eventually,
+    radeon, skip, t4,
+};
+
+#[track_caller]
+fn reaches(host: &Host, shares: usize) {
+    eventually(&format!("{shares} shares"), || host.names(SHARES).len() == shares);
+}
+
+#[test]
+fn drivers_that_arrive_later_are_noticed_and_a_stop_changes_nothing() {
+    let host = Host::with(&[]);
+    [t4(), radeon()].iter().for_each(|card| card.plug(&host));
+    let mut agent = Daemon::start(&host, "--shares 16");
+    agent.logs("skipping 0000:00:04.0: the nvidia driver is not bound to it reason=no-driver");
+    t4().arrive(&host);
+    reaches(&host, 16);
+    radeon().arrive(&host);
+    reaches(&host, 32);
+    agent.resync();
+    let before = host.stamps();
+    agent.resync();
+    assert_eq!((agent.stop(), host.stamps()), (Some(0), before));
+}
+
+#[test]
+fn a_driver_containers_nodes_are_noticed() {
+    let host = Host::with(&[&t4()]);
+    host.remove("/dev/nvidia0");
+    let _agent = Daemon::start(&host, "");
+    host.write("/run/nvidia/driver/dev/nvidia0", "");
+    reaches(&host, 4);
+}
+
+#[test]
+fn what_another_program_deletes_comes_back() {
+    let host = Host::with(&[&t4(), &radeon()]);
+    let _agent = Daemon::start(&host, "");
+    let alias = format!("{SHARES}/0000-0b-00-0-s2/card0");
+    let entry = format!("{ROCM_ENTRIES}/0000:0b:00.0-share1");
+    for (deleted, watched) in [
+        ("/dev/nvidia2", "/dev/nvidia2"),
+        (&alias, &alias),
+        ("/dev/gpushare", &alias),
+        (&alias, &alias),
+        (&entry, &entry),
+        (LABELS, LABELS),
+        ("/etc", LABELS),
+        (LEDGER, LEDGER),
+        ("/var/lib/gpushare/plugins/nvidia", NVIDIA_CONFIG),
+        ("/run/gpushare", "/run/gpushare/lock"),
+    ] {
+        host.remove(deleted);
+        eventually(deleted, || host.has(watched));
+    }
+    host.exits(1, "--once").finds("agent-running", &[]);
+}
+
+#[test]
+fn a_deleted_ledger_comes_back_with_the_original_in_it() {
+    let host = Host::with(&[&t4()]).on_gke();
+    host.write(GKE_CONFIG, "{ }");
+    let start = host.contents();
+    let mut agent = Daemon::start(&host, "");
+    host.remove(LEDGER);
+    eventually("the ledger", || host.has(LEDGER));
+    std::fs::write(host.path(GKE_CONFIG), "{ }").unwrap();
+    eventually("our keys", || host.gke_count() == Some(4));
+    agent.stop();
+    host.ok("clean");
+    assert_eq!(host.contents(), start);
+}
+
+#[test]
+fn edits_reload_and_a_bad_one_keeps_the_last_good_settings() {
+    let host = Host::with(&[&t4()]);
+    let agent = Daemon::start(&host, "");
+    host.write(CONFIG, "shares = 16");
+    reaches(&host, 16);
+    host.write("/etc/gpushare/config.d/less.toml", "shares = 8");
+    reaches(&host, 8);
+
+    std::fs::write(host.path(CONFIG), "shraes = 2").unwrap();
+    agent.logs("config.toml:1: unknown key `shraes`");
+    host.ok("status").finds("bad-config", &["error", "last good settings"]);
+    t4().unplug(&host);
+    agent.signal(Signal::SIGHUP);
+    reaches(&host, 0);
+    t4().arrive(&host);
+    agent.signal(Signal::SIGHUP);
+    reaches(&host, 8);
+
+    host.remove("/etc/gpushare");
+    reaches(&host, 4);
+    agent.logs("resolved: bad-config");
+}
+
+#[test]
+fn a_config_maps_update_reloads() {
+    let host = Host::with(&[&t4()]);
+    host.write("/etc/gpushare/..1/config.toml", "shares = 2");
+    host.link("/etc/gpushare/..data", "..1");
+    host.link(CONFIG, "..data/config.toml");
+    let _agent = Daemon::start(&host, "");
+    reaches(&host, 2);
+    host.write("/etc/gpushare/..2/config.toml", "shares = 3");
+    host.link("/etc/gpushare/..next", "..2");
+    std::fs::rename(host.path("/etc/gpushare/..next"), host.path("/etc/gpushare/..data")).unwrap();
+    reaches(&host, 3);
+}
+
+#[test]
+fn over_the_nodes_limit_a_running_agent_keeps_what_it_has() {
+    let cards: Vec<_> =
+        (0..5).map(|n| Card::mi300x(&format!("0000:{n}5:00.0"), n * 8, 8)).collect();
+    let host = Host::with(&cards.iter().collect::<Vec<_>>());
+    let agent = Daemon::start(&host, "");
+    host.write(CONFIG, "shares = 1000");
+    agent.logs("code=too-many-shares");
+    host.ok("status").finds("too-many-shares", &["error"]);
+    assert_eq!(host.names(SHARES).len(), 160);
+    cards[0].unbind(&host);
+    host.write(CONFIG, "shares = 1");
+    reaches(&host, 32);
+}
+
+#[test]
+fn a_burst_is_folded_into_few_passes() {
+    let host = Host::with(&[&t4()]);
+    let agent = Daemon::start(&host, "--shares 200");
+    agent.resync();
+    agent.signal(Signal::SIGSTOP);
+    let before = agent.passes();
+    (1..200).for_each(|n| host.remove(&format!("/dev/nvidia{n}")));
+    agent.signal(Signal::SIGCONT);
+    agent.logs("199 added");
+    eventually("the links are back", || agent.log().matches("links: 199 added").count() == 2);
+    assert!(agent.passes() - before < 20, "{}", agent.log());
+}
+
+/// Has the kernel broadcast an event, in this thread's network namespace.
+fn send_uevent(action: &str, path: &str, subsystem: &str) {
+    let body = format!("{action}@{path}\0ACTION={action}\0DEVPATH={path}\0SUBSYSTEM={subsystem}\0");
+    let (length, kind, request) = (16 + body.len() as u32, 16_u16, 1_u16);
+    let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &request.to_ne_bytes(), &[0; 8]];
+    let protocol = SockProtocol::NetlinkKObjectUEvent;
+    let socket =
+        socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol).unwrap();
+    let message = [&header.concat(), body.as_bytes()].concat();
+    sendto(socket.as_raw_fd(), &message, &NetlinkAddr::new(0, 0), MsgFlags::empty()).unwrap();
+}
+
+#[test]
+fn a_uevent_wakes_it_even_in_a_storm_of_others() {
+    // Made-up events must never reach this machine's own udevd.
+    if unshare(CloneFlags::CLONE_NEWNET).is_err() {
+        return skip("a private network namespace needs root");
+    }
+    let host = Host::with(&[&t4()]);
+    let agent = Daemon::start(&host, "");
+    agent.resync();
+    t4().unplug(&host);
+    (0..5000).for_each(|_| send_uevent("add", "/devices/virtual/net/veth0", "net"));
+    send_uevent("remove", "/devices/pci0000:00/0000:00:04.0", "pci");
+    reaches(&host, 0);
+
+    t4().arrive(&host);
+    send_uevent("bind", "/devices/pci0000:00/0000:00:04.0", "pci");
+    reaches(&host, 4);
+    agent.logs("uevent: bind /devices/pci0000:00/0000:00:04.0");
+    assert!(!agent.log().contains("veth0"));
+}

@@ -1,0 +1,146 @@
+//! Made-up GPU hosts for `--root`. The tests, the demo and the benchmark all use this builder.
+//!
+//! It needs no privileges: empty files stand in for device nodes.
+#![allow(
+    dead_code,
+    clippy::unwrap_used,
+    reason = "each user needs a part, and none can go on after a failure"
+)]
+
+mod card;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+pub use card::Card;
+use tempfile::TempDir;
+
+pub struct Host {
+    folder: TempDir,
+}
+
+impl Host {
+    /// A host on which these cards are fully up.
+    pub fn with(cards: &[&Card]) -> Self {
+        let host = Self::inside(&std::env::temp_dir());
+        cards.iter().for_each(|card| card.arrive(&host));
+        host
+    }
+
+    /// A host without cards, in a new folder under `parent`.
+    pub fn inside(parent: &Path) -> Self {
+        let host = Self { folder: TempDir::with_prefix_in("gpushare-", parent).unwrap() };
+        host.folder("/sys/bus/pci/devices");
+        host.folder("/dev");
+        host.write("/proc/sys/kernel/random/boot_id", "first-boot\n");
+        host
+    }
+
+    pub fn empty() -> Self {
+        Self { folder: TempDir::with_prefix("gpushare-").unwrap() }
+    }
+
+    /// Adds what marks a GKE node.
+    pub fn on_gke(self) -> Self {
+        self.folder("/home/kubernetes/bin");
+        self.folder("/etc/nvidia");
+        self
+    }
+
+    pub fn root(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.root().join(path.trim_start_matches('/'))
+    }
+
+    /// Like [`Host::path`], and makes the folders above it.
+    pub fn place(&self, path: &str) -> PathBuf {
+        let place = self.path(path);
+        fs::create_dir_all(place.parent().unwrap()).unwrap();
+        place
+    }
+
+    pub fn folder(&self, path: &str) {
+        fs::create_dir_all(self.path(path)).unwrap();
+    }
+
+    /// By rename, so that a running agent never sees half of it.
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        let draft = self.root().join(".draft");
+        fs::write(&draft, content).unwrap();
+        fs::rename(draft, self.place(path)).unwrap();
+    }
+
+    /// As `ln -sf` does.
+    pub fn link(&self, path: &str, target: impl AsRef<Path>) {
+        self.remove(path);
+        symlink(target, self.place(path)).unwrap();
+    }
+
+    /// As `rm -rf` does.
+    pub fn remove(&self, path: &str) {
+        let place = self.path(path);
+        // Moved away first, or a running agent would refill a folder while it is emptied.
+        let bin = TempDir::new_in(self.root()).unwrap();
+        if place.symlink_metadata().is_ok() {
+            fs::rename(place, bin.path().join("gone")).unwrap();
+        }
+    }
+
+    pub fn has(&self, path: &str) -> bool {
+        self.path(path).symlink_metadata().is_ok()
+    }
+
+    pub fn read(&self, path: &str) -> Option<String> {
+        fs::read_to_string(self.path(path)).ok()
+    }
+
+    pub fn target(&self, path: &str) -> Option<String> {
+        Some(fs::read_link(self.path(path)).ok()?.display().to_string())
+    }
+
+    pub fn names(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries.map(|it| it.file_name().display().to_string()).collect();
+        names.sort();
+        names
+    }
+
+    /// Each `/dev/nvidiaN` that is a link, with the name of the node where it ends.
+    pub fn nvidia_links(&self) -> BTreeMap<u32, String> {
+        let link = |name: &String| {
+            let path = format!("/dev/{name}");
+            self.target(&path)?;
+            let end = self.path(&path).canonicalize().unwrap_or("dangling".into());
+            Some((
+                name.strip_prefix("nvidia")?.parse().ok()?,
+                end.file_name()?.display().to_string(),
+            ))
+        };
+        self.names("/dev").iter().filter_map(link).collect()
+    }
+
+    /// Every entry with its mode and its content or target.
+    pub fn contents(&self) -> BTreeMap<PathBuf, String> {
+        self.describe(|path, found| {
+            let content = found.is_file().then(|| fs::read(path).unwrap());
+            format!("{:o} {:?} {content:?}", found.mode(), fs::read_link(path).ok())
+        })
+    }
+
+    /// Every entry with what any write to it, or in it, would change.
+    pub fn stamps(&self) -> BTreeMap<PathBuf, String> {
+        self.describe(|_, found| {
+            format!("{} {}.{}", found.ino(), found.ctime(), found.ctime_nsec())
+        })
+    }
+
+    fn describe(&self, with: impl Fn(&Path, &fs::Metadata) -> String) -> BTreeMap<PathBuf, String> {
+        let entries = walkdir::WalkDir::new(self.root()).into_iter().map(Result::unwrap);
+        entries.map(|it| (it.path().into(), with(it.path(), &it.metadata().unwrap()))).collect()
+    }
+}
