@@ -3,7 +3,7 @@
 use tracing::{error, info, warn};
 
 use crate::model::text::{counted, listed, printable};
-use crate::model::{Finding, Level, Snapshot, Work};
+use crate::model::{Finding, Level, Skipped, Snapshot, Work};
 use crate::report;
 
 pub fn narrate(before: &Snapshot, now: &Snapshot, work: &Work) {
@@ -15,11 +15,12 @@ pub fn narrate(before: &Snapshot, now: &Snapshot, work: &Work) {
         {
             let model = printable(gpu.model.as_deref().unwrap_or("unknown model"));
             let shares = counted(allotment.count, "share");
-            info!(gpu = %gpu.id, "{} {model}: {shares}, {}", gpu.vendor, allotment.advertise);
+            info!(gpu = %gpu.id, "GPU {} ({model}): {shares}, {}", gpu.id, allotment.advertise);
         }
     }
     for device in now.shares.skipped.iter().filter(|it| !before.shares.skipped.contains(it)) {
-        info!(reason = %device.reason, "skipping {}: {}", device.pci, printable(&device.detail));
+        let Skipped { pci, reason, detail, .. } = device;
+        info!(%pci, %reason, "skipping {pci} ({reason}): {}", printable(detail));
     }
     for line in report::work_lines(work) {
         info!("{line}");
@@ -33,10 +34,9 @@ pub fn narrate(before: &Snapshot, now: &Snapshot, work: &Work) {
     }
 }
 
-pub fn finding(finding: &Finding) {
-    let (code, text) =
-        (finding.code, printable(&format!("{}. Fix: {}", finding.message, finding.fix)));
-    match finding.level {
+fn finding(Finding { level, code, message, fix }: &Finding) {
+    let text = printable(&format!("[{code}] {message}. Fix: {fix}"));
+    match level {
         Level::Error => error!(%code, "{text}"),
         Level::Warning => warn!(%code, "{text}"),
         Level::Info => info!(%code, "{text}"),

@@ -5,6 +5,7 @@ use std::{env, io};
 use nix::sys::stat::fstat;
 use tracing::level_filters::LevelFilter;
 use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 
 pub fn init() {
@@ -19,7 +20,13 @@ pub fn init() {
     let journal = journal
         .map(|it| it.with_priority_mappings(priorities).with_field_prefix(Some("GPUSHARE".into())));
     let stderr = journal.is_none().then(|| {
+        // The fields repeat parts of the message, for the journal's queries.
+        let message_only = debug_fn(|line, field, value| match field.name() {
+            "message" => write!(line, "{value:?}"),
+            _ => Ok(()),
+        });
         tracing_subscriber::fmt::layer()
+            .fmt_fields(message_only)
             .with_writer(io::stderr)
             .with_target(false)
             .log_internal_errors(false)

@@ -24,7 +24,7 @@ fn drivers_that_arrive_later_are_noticed_and_a_stop_changes_nothing() {
     let host = Host::with(&[]);
     [t4(), radeon()].iter().for_each(|card| card.plug(&host));
     let mut agent = Daemon::start(&host, "--shares 16");
-    agent.logs("skipping 0000:00:04.0: the nvidia driver is not bound to it reason=no-driver");
+    agent.logs("skipping 0000:00:04.0 (no-driver): the nvidia driver is not bound to it");
     t4().arrive(&host);
     reaches(&host, 16);
     radeon().arrive(&host);
@@ -128,7 +128,7 @@ fn over_the_nodes_limit_a_running_agent_keeps_what_it_has() {
     let host = Host::with(&cards.iter().collect::<Vec<_>>());
     let agent = Daemon::start(&host, "");
     host.write(CONFIG, "shares = 1000");
-    agent.logs("code=too-many-shares");
+    agent.logs("[too-many-shares]");
     host.ok("status").finds("too-many-shares", &["error"]);
     assert_eq!(host.names(SHARES).len(), 160);
     cards[0].unbind(&host);
