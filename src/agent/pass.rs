@@ -77,9 +77,10 @@ impl Agent {
         let over = over.finding();
         let settings = self.memory.settings.clone().ok_or_else(|| over.clone())?;
         let decision = decide(&settings, &inventory).or_else(|_| {
-            inventory
-                .gpus
-                .retain(|gpu| self.snapshot.shares.healthy().any(|it| it.gpu.id == gpu.id));
+            let served = &self.snapshot.shares.allotments;
+            for gpus in [&mut inventory.gpus, &mut inventory.vanished] {
+                gpus.retain(|gpu| served.iter().any(|it| it.gpu.id == gpu.id));
+            }
             decide(&settings, &inventory).map_err(|_| over.clone())
         })?;
         Ok(Outlook { settings, inventory, decision, findings: vec![over.clone()] })

@@ -101,12 +101,13 @@ fn fitting(share: u64, memory: u64) -> u32 {
     with_slack.min(memory.div_ceil(share)).try_into().unwrap_or(u32::MAX)
 }
 
+/// Vanished GPUs count, so that their return cannot be what passes the limit.
 fn check_total(settings: &Settings, shares: &Shares) -> Result<(), TooManyShares> {
-    let total = shares.total();
-    match shares.healthy().max_by_key(|allotment| allotment.count) {
+    let total: u32 = shares.allotments.iter().map(|allotment| allotment.count).sum();
+    match shares.allotments.iter().max_by_key(|allotment| allotment.count) {
         Some(largest) if total > MAX_SHARES_PER_NODE => {
             let origin = &Choice::new(settings, (&largest.gpu).into()).sizing.value.origin;
-            let gpus = shares.healthy().count();
+            let gpus = shares.allotments.len();
             Err(TooManyShares(Code::TooManyShares.error(
                 format!(
                     "{origin}: {total} shares on {gpus} GPUs are over a node's limit of \
@@ -162,7 +163,7 @@ fn absences(shares: &Shares) -> Vec<Finding> {
     if vanished.clone().next().is_some() {
         findings.push(Code::GpuVanished.warning(
             format!(
-                "gone since this boot, with their shares: GPU {}",
+                "GPU {} worked earlier in this boot and is gone, with its shares",
                 listed(vanished.map(|it| it.gpu.id))
             ),
             "look for the cause in `dmesg`; the shares come back with the GPU",

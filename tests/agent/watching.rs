@@ -132,6 +132,7 @@ fn over_the_nodes_limit_a_running_agent_keeps_what_it_has() {
     host.ok("status").finds("too-many-shares", &["error"]);
     assert_eq!(host.names(SHARES).len(), 160);
     cards[0].unbind(&host);
+    reaches(&host, 128);
     host.write(CONFIG, "shares = 1");
     reaches(&host, 32);
 }
