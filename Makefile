@@ -1,7 +1,7 @@
 CARGO_TARGET_DIR ?= target
 DEMO_HOST := $(CARGO_TARGET_DIR)/demo-host
 
-.PHONY: help demo test build bench lint deps
+.PHONY: help demo test e2e build bench lint deps
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## /\1\t/p' Makefile
@@ -12,7 +12,12 @@ demo: deps ## Run the agent on a made-up host
 	@"$(CARGO_TARGET_DIR)/debug/examples/demo" "$(CARGO_TARGET_DIR)/debug/gpushare-agent" "$(DEMO_HOST)"
 
 test: deps ## Run the tests
+	@scripts/install-deps strace
 	cargo test --locked
+
+e2e: deps ## Run the tests on a real kubelet; needs root, Debian 12 and micromamba
+	tests/e2e/rig/setup
+	cargo test --locked --test e2e --config 'target."cfg(unix)".runner="tests/e2e/rig/node"' -- $(ONLY)
 
 build: deps ## Build target/release/gpushare-agent
 	cargo build --locked --release
@@ -23,8 +28,8 @@ bench: deps ## Measure the release build's speed
 lint: deps ## Run rustfmt, clippy and shellcheck
 	@scripts/install-deps shellcheck
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
-	shellcheck .ci/run scripts/*
+	cargo clippy --locked --all-targets --test e2e -- -D warnings
+	shellcheck -x .ci/run scripts/* $$(find tests/e2e/rig -type f)
 
 deps: ## Install the system packages that are missing
 	@scripts/install-deps cc pkg-config libudev

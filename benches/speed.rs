@@ -10,6 +10,7 @@
 #[path = "../tests/hosts/mod.rs"]
 mod hosts;
 
+use std::fs;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -38,6 +39,44 @@ fn main() {
     }
     let ([baseline, _], [agent, _]) = (ln_loop, once);
     println!("\n`--once` is {:.1} times as fast as the loop.", baseline / agent);
+    endurance();
+}
+
+/// Memory and descriptors through a burst of events and many hot-plug cycles.
+fn endurance() {
+    let radeon = Card::radeon("0000:0b:00.0", 0);
+    let host = Host::with(&[&radeon]);
+    let mut agent = quiet(&mut agent(&host)).spawn().unwrap();
+    let reaches = |shares| wait_for(|| host.names("/dev/gpushare/shares").len() == shares);
+    let row = |when: &str| {
+        sleep(Duration::from_millis(200));
+        let process = format!("/proc/{}", agent.id());
+        let status = fs::read_to_string(format!("{process}/status")).unwrap();
+        let resident = status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap();
+        println!(
+            "| {when} | {resident} | {} |",
+            fs::read_dir(format!("{process}/fd")).unwrap().count()
+        );
+    };
+    println!("\n| A running agent | Resident KiB | Descriptors |\n| --- | --- | --- |");
+    reaches(16);
+    row("After its first pass");
+    for _ in 0..5000 {
+        fs::write(host.path("/dev/dri/noise"), "").unwrap();
+        fs::remove_file(host.path("/dev/dri/noise")).unwrap();
+    }
+    row("After 10,000 events in /dev");
+    for cycle in 1..=1000 {
+        radeon.unplug(&host);
+        reaches(0);
+        radeon.arrive(&host);
+        reaches(16);
+        if [100, 1000].contains(&cycle) {
+            row(&format!("After {cycle} hot-plug cycles"));
+        }
+    }
+    agent.kill().unwrap();
+    agent.wait().unwrap();
 }
 
 fn t4() -> Card {

@@ -7,6 +7,7 @@ mod cli;
 
 mod agent;
 
+mod endpoint;
 mod policy;
 
 mod config;

@@ -2,31 +2,31 @@
 
 use std::path::Path;
 
+use super::inspect::Inspection;
 use super::lock::{self, Lock};
 use super::memory::Memory;
 use super::pass::Agent;
-use super::survey::{Brief, Inspection, Survey, look};
+use super::survey::{Survey, look, survey};
+use super::tell::Signalling;
 use super::{Ending, Refusal};
 use crate::config::{Settings, Sources};
 use crate::host::{self, Host};
-use crate::model::{Code, Snapshot, Work};
+use crate::model::Code;
 use crate::provision::{Ledger, remove_traces, write_failed};
 
-pub fn clean(host: &Host, sources: &Sources) -> Result<Ending, Refusal> {
+pub async fn clean(host: &Host, sources: &Sources) -> Result<Ending, Refusal> {
     let lock = Lock::take(host).map_err(Refusal::Failed)?;
     let mut agent = Agent::new(host, Memory::load(host), lock);
-    let (settings, survey) = survey(host, sources, &mut agent.memory, &agent.ledger);
-    let passed = agent.carry_out(survey, Vec::new(), settings.signal_plugins);
+    let (settings, survey) = survey_for_nothing(host, sources, &mut agent.memory).await;
+    let signalling = if settings.signal_plugins { Signalling::AtOnce } else { Signalling::Off };
+    let work = agent.carry_out(survey, Vec::new(), signalling).work;
 
-    let Agent { mut snapshot, ledger, .. } = agent;
-    if !snapshot.has_errors() {
-        let is_complete = snapshot.findings.iter().all(|it| it.code != Code::InputLeftBehind);
-        if let Err(error) = vanish(host, &ledger, is_complete) {
-            snapshot.add(write_failed("the agent's own files", &error));
-        }
+    let Agent { mut snapshot, memory, .. } = agent;
+    if !snapshot.has_errors()
+        && let Err(error) = vanish(host, &memory.ledger, !snapshot.has(Code::InputLeftBehind))
+    {
+        snapshot.add(write_failed("the agent's own files", &error));
     }
-    let mut work = Work { told: passed.told, ..Work::default() };
-    passed.changes.iter().for_each(|change| work.count(change));
     Ok(Ending { snapshot, work })
 }
 
@@ -38,26 +38,26 @@ fn vanish(host: &Host, ledger: &Ledger, is_complete: bool) -> host::Result<()> {
     remove_traces(host, ledger, is_complete)
 }
 
-pub fn preview_clean(host: &Host, sources: &Sources) -> Inspection {
-    let (settings, survey) = survey(host, sources, &mut Memory::load(host), &Ledger::default());
-    let snapshot = Snapshot::new(survey.shares, survey.findings);
-    Inspection { settings, snapshot, changes: survey.plan.changes }
+pub async fn preview_clean(host: &Host, sources: &Sources) -> Inspection {
+    survey_for_nothing(host, sources, &mut Memory::load(host)).await.1.into()
 }
 
 /// Neither a broken config nor an unreadable /sys keeps `clean` from its work.
-fn survey(
+async fn survey_for_nothing(
     host: &Host,
     sources: &Sources,
     memory: &mut Memory,
-    ledger: &Ledger,
 ) -> (Settings, Survey) {
     let remembered = memory.settings.clone();
-    let own = || sources.load(host).ok();
-    let settings = if sources.are_given() { own().or(remembered) } else { remembered.or_else(own) };
-    let settings = settings.unwrap_or_default();
-    let inventory = look(host, memory).unwrap_or_default();
-    let brief =
-        Brief { settings: &settings, inventory: &inventory, decision: None, ledger_copy: ledger };
-    let survey = Survey::new(host, memory, brief);
+    let own = sources.load(host).ok();
+    // An earlier run's --force is no leave to cost a pod now.
+    let force = sources.force.or(own.as_ref().map(|settings| settings.force)).unwrap_or(false);
+    let own_root = own.as_ref().and_then(|settings| settings.kubelet_root.clone());
+    let settings = if sources.are_given() { own.or(remembered) } else { remembered.or(own) };
+    let mut settings = Settings { force, ..settings.unwrap_or_default() };
+    settings.kubelet_root = own_root.or(settings.kubelet_root);
+
+    let inventory = look(host, memory).unwrap_or_else(|_| memory.recall.last_inventory());
+    let survey = survey(host, memory, &settings, &inventory, None).await;
     (settings, survey)
 }

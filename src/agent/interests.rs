@@ -7,7 +7,7 @@ use super::lock;
 use crate::config::Sources;
 use crate::discover::DRIVER_CONTAINER_ROOT;
 use crate::host::Host;
-use crate::kubelet::{GKE_MARK, socket_prefixes};
+use crate::kubelet::{GKE_MARK, telling_paths};
 use crate::provision;
 use crate::watch::{Interest, Wake};
 
@@ -24,7 +24,7 @@ pub fn interests(host: &Host, sources: &Sources) -> Vec<Interest> {
 
     let driver_nodes = format!("{DRIVER_CONTAINER_ROOT}/dev/nvidia");
     let names = ["/dev/nvidia", "/dev/kfd", &driver_nodes, GKE_MARK, lock::FILE].map(Into::into);
-    for (folder, prefix) in names.into_iter().chain(socket_prefixes()).filter_map(|it| split(&it)) {
+    for (folder, prefix) in names.into_iter().chain(telling_paths()).filter_map(|it| split(&it)) {
         add(host, &folder, &prefix, false, Wake::Host);
     }
     for folder in

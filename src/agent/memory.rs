@@ -9,8 +9,8 @@ use crate::config::Settings;
 use crate::discover::Recall;
 use crate::host::{self, DRAFT_NAME, Durability, Host};
 use crate::model::{Finding, StockPlugin};
-use crate::policy::Feed;
-use crate::provision::LinkNames;
+use crate::policy::{Feed, Witness};
+use crate::provision::{Ledger, LinkNames};
 
 const FILE: &str = "/run/gpushare/memory.json";
 
@@ -19,6 +19,9 @@ const FILE: &str = "/run/gpushare/memory.json";
 pub struct Memory {
     pub recall: Recall,
     pub link_names: LinkNames,
+    pub witness: Witness,
+    /// A copy, so that a ledger which is lost comes back whole.
+    pub ledger: Ledger,
     pub feeds: BTreeMap<StockPlugin, Feed>,
     /// Plugins whose input may have changed without their [`Feed`] having heard of it.
     pub unsettled: BTreeSet<StockPlugin>,
@@ -31,7 +34,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Losing the memory costs a second look at most, so one that cannot be read is an empty one.
+    /// One that cannot be read is an empty one, as after a boot.
     pub fn load(host: &Host) -> Self {
         let content = host.own_file(FILE).ok().flatten();
         content.and_then(|content| serde_json::from_slice(&content).ok()).unwrap_or_default()

@@ -1,12 +1,15 @@
 //! The pass, the loop around it and the lock. All remembered state lives here.
 
+mod asker;
 mod backoff;
 mod clean;
+mod inspect;
 mod interests;
 mod lock;
 mod memory;
 mod narrate;
 mod pass;
+mod publish;
 mod run;
 mod start;
 mod survey;
@@ -14,8 +17,8 @@ mod systemd;
 mod tell;
 
 pub use clean::{clean, preview_clean};
+pub use inspect::{Inspection, doctor, preview, status};
 pub use run::{Until, run};
-pub use survey::{Inspection, Settle, inspect};
 
 use crate::config::ConfigError;
 use crate::model::{Finding, Snapshot, Work};

@@ -5,30 +5,31 @@ use std::collections::BTreeSet;
 use super::Refusal;
 use super::lock::Lock;
 use super::memory::Memory;
-use super::survey::{Brief, Survey, decide, look};
-use super::tell::tell_plugins;
+use super::survey::{Survey, decide, look, survey};
+use super::tell::{Signalling, tell_plugins};
 use crate::config::Settings;
 use crate::discover::nvml;
 use crate::host::Host;
-use crate::model::{Change, Finding, Inventory, Snapshot, StockPlugin};
+use crate::kubelet::ask_kubelet;
+use crate::model::{Change, Finding, Inventory, KubeletReply, Snapshot, Work};
 use crate::policy::Decision;
-use crate::provision::{self, Ledger, write_failed};
+use crate::provision::{self, write_failed};
 
 /// The holder of the lock, and of all state between passes.
 pub struct Agent {
     pub host: Host,
     pub memory: Memory,
-    pub lock: Lock,
-    /// So that a ledger which is deleted under a running agent comes back whole.
-    pub ledger: Ledger,
+    lock: Lock,
+    /// As of the last pass.
     pub snapshot: Snapshot,
+    kubelet: KubeletReply,
 }
 
-/// What one pass did.
 #[derive(Debug, Default)]
 pub struct Passed {
-    pub changes: Vec<Change>,
-    pub told: BTreeSet<StockPlugin>,
+    pub work: Work,
+    /// Whether a signal was put off, and so another pass is needed.
+    pub has_deferred: bool,
 }
 
 /// A look at the host and what the settings make of it, not yet acted on.
@@ -36,7 +37,8 @@ pub struct Outlook {
     settings: Settings,
     inventory: Inventory,
     decision: Decision,
-    findings: Vec<Finding>,
+    /// Those that a later `status` could not make for itself.
+    pub findings: Vec<Finding>,
 }
 
 impl Outlook {
@@ -47,9 +49,8 @@ impl Outlook {
 
 impl Agent {
     pub fn new(host: &Host, memory: Memory, lock: Lock) -> Self {
-        let folders = lock.made_folders.iter().cloned().collect();
-        let ledger = Ledger { folders, ..Ledger::default() };
-        Self { host: host.clone(), memory, lock, ledger, snapshot: Snapshot::default() }
+        let (snapshot, kubelet) = (Snapshot::default(), KubeletReply::Absent);
+        Self { host: host.clone(), memory, lock, snapshot, kubelet }
     }
 
     /// After an error nothing may be changed.
@@ -86,24 +87,23 @@ impl Agent {
         Ok(Outlook { settings, inventory, decision, findings: vec![over.clone()] })
     }
 
-    /// `standing` is a finding of the loop's that holds through this pass.
-    pub fn pass(&mut self, outlook: Outlook, standing: Option<&Finding>) -> Passed {
-        let Outlook { settings, inventory, decision, mut findings } = outlook;
-        findings.extend(standing.cloned());
-        let brief = Brief {
-            settings: &settings,
-            inventory: &inventory,
-            decision: Some(decision),
-            ledger_copy: &self.ledger,
-        };
-        let survey = Survey::new(&self.host, &self.memory, brief);
-        self.memory.settings = Some(settings.clone());
-        self.carry_out(survey, findings, settings.signal_plugins)
+    pub async fn pass(&mut self, outlook: Outlook, signalling: Signalling) -> Passed {
+        let Outlook { settings, inventory, decision, findings } = outlook;
+        let survey =
+            survey(&self.host, &mut self.memory, &settings, &inventory, Some(decision)).await;
+        let signalling = if settings.signal_plugins { signalling } else { Signalling::Off };
+        self.memory.settings = Some(settings);
+        self.carry_out(survey, findings, signalling)
     }
 
     /// Keeps the last shares in the report of a pass that could not even look.
     pub fn stand_still(&mut self, finding: Finding) {
-        self.snapshot = Snapshot::new(std::mem::take(&mut self.snapshot.shares), [finding]);
+        self.snapshot.findings = vec![finding];
+    }
+
+    /// Whether the kubelet now says something else than it did in the last pass.
+    pub async fn has_kubelet_news(&self, settings: &Settings) -> bool {
+        ask_kubelet(&self.host, settings.kubelet_root.as_deref()).await != self.kubelet
     }
 
     /// `findings` are those that a later `status` could not make for itself.
@@ -111,10 +111,11 @@ impl Agent {
         &mut self,
         survey: Survey,
         mut findings: Vec<Finding>,
-        may_signal: bool,
+        signalling: Signalling,
     ) -> Passed {
-        let Self { host, memory, .. } = self;
-        let Survey { shares, plugins, stored, known, plan, findings: noticed } = survey;
+        let Self { host, memory, lock, .. } = self;
+        let Survey { mut snapshot, plugins, kubelet, stored, known, mut plan, .. } = survey;
+        plan.ledger.folders.extend(lock.made_folders.iter().cloned());
         memory.on_gke = plugins.on_gke;
         memory.link_names.clone_from(&plan.link_names);
 
@@ -126,16 +127,17 @@ impl Agent {
             ahead.save(host).ok();
         }
         let mut applied = provision::apply(host, &plan, &stored, &known);
-        let mut told = tell_plugins(host, memory, (&plan, &applied), plugins, may_signal);
+        let mut told = tell_plugins(host, memory, (&plan, &applied), plugins, signalling);
 
         findings.append(&mut applied.findings);
         findings.append(&mut told.findings);
         memory.findings.clone_from(&findings);
-        findings.extend(memory.save(host).err().map(|error| write_failed("memory", &error)));
-        if stored.is_ok() {
-            self.ledger = applied.ledger;
+        if let Some(ledger) = applied.ledger {
+            memory.ledger = ledger;
         }
-        self.snapshot = Snapshot::new(shares, noticed.into_iter().chain(findings));
-        Passed { changes: applied.made, told: told.plugins }
+        findings.extend(memory.save(host).err().map(|error| write_failed("memory", &error)));
+        findings.into_iter().for_each(|finding| snapshot.add(finding));
+        (self.snapshot, self.kubelet) = (snapshot, kubelet);
+        Passed { work: Work::of(&applied.made, told.plugins), has_deferred: told.has_deferred }
     }
 }

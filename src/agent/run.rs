@@ -1,18 +1,20 @@
 //! The loop. `--once`, `--wait` and the staying agent differ only in when it ends.
 
-use std::pin::Pin;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, info};
 
+use super::asker::Asker;
 use super::backoff::Backoff;
 use super::interests::interests;
+use super::narrate::Narrator;
 use super::pass::{Agent, Passed};
+use super::publish::Publisher;
 use super::start::start;
-use super::{Ending, Refusal, narrate, systemd};
+use super::tell::Signalling;
+use super::{Ending, Refusal, systemd};
 use crate::config::{Settings, Sources};
-use crate::discover::nvml;
 use crate::host::Host;
 use crate::model::text::listed;
 use crate::model::{Code, Finding, Level, SkipReason, Snapshot, Work};
@@ -25,6 +27,10 @@ const BURST_QUIET: Duration = Duration::from_millis(2);
 const BURST_LIMIT: Duration = Duration::from_millis(25);
 /// Editors empty or move a file before they write it, and that must not be read as its content.
 const CONFIG_QUIET: Duration = Duration::from_millis(200);
+/// No event tells that a pod has gone. So the kubelet is polled, but only for these two reasons.
+const POLL_WHILE_WAITING: Duration = Duration::from_secs(1);
+const POLL_FOR_METRICS: Duration = Duration::from_secs(3);
+const DEFERRED_SIGNAL_POLL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Until {
@@ -63,13 +69,16 @@ pub async fn run(
         deadline,
         bad_reload: None,
         reload_at: None,
-        nvml: None,
-        nvml_retry: Backoff::new(Duration::from_secs(2), Duration::from_secs(3600)),
+        signal_at: None,
         retry: Backoff::new(Duration::from_millis(500), RESYNC),
+        nvml: Asker::new(),
+        narrator: Narrator::new(),
+        publisher: Publisher::default(),
+        awaited: String::new(),
         work: Work::default(),
     };
     loop {
-        state.turn();
+        state.turn().await;
         if let Some(ending) = state.ending() {
             return Ok(Some(ending));
         }
@@ -91,38 +100,45 @@ struct Loop<'a> {
     deadline: Option<Instant>,
     bad_reload: Option<Finding>,
     reload_at: Option<Instant>,
-    /// The child that is asking NVML.
-    nvml: Option<Pin<Box<dyn Future<Output = nvml::Outcome>>>>,
-    nvml_retry: Backoff,
+    signal_at: Option<Instant>,
     /// For troubles whose end no event announces, such as a full disk or a mount yet to come.
     retry: Backoff,
+    nvml: Asker,
+    narrator: Narrator,
+    publisher: Publisher,
+    /// What `--wait` last said that it waits for.
+    awaited: String,
     work: Work,
 }
 
 impl Loop<'_> {
-    fn turn(&mut self) {
+    async fn turn(&mut self) {
         self.watcher.aim(|| interests(&self.agent.host, self.sources));
         if self.reload_at.take_if(|at| *at <= Instant::now()).is_some() {
             self.reload();
         }
-        let before = self.agent.snapshot.clone();
+        let stays = self.until == Until::Stopped;
+        let deaf = self.publisher.listen_on(self.settings.metrics_listen.filter(|_| stays)).err();
         let passed = match self.agent.look(&self.settings) {
-            Ok((outlook, probe)) => {
+            Ok((mut outlook, probe)) => {
                 let is_first = probe.as_ref().is_some_and(|probe| probe.is_first);
-                self.start_nvml(probe);
+                self.nvml.consider(probe);
                 // A count that is about to be corrected would restart the plugin for nothing.
                 if is_first && outlook.hangs_on_nvml() {
                     return;
                 }
-                self.agent.pass(outlook, self.bad_reload.as_ref())
+                outlook.findings.extend(self.bad_reload.clone().into_iter().chain(deaf));
+                let signalling = if stays { Signalling::Damped } else { Signalling::AtOnce };
+                self.agent.pass(outlook, signalling).await
             }
             Err(finding) => {
-                self.start_nvml(None);
+                self.nvml.consider(None);
                 self.agent.stand_still(finding);
                 Passed::default()
             }
         };
-        self.report(&before, passed);
+        self.report(&passed.work);
+        self.signal_at = passed.has_deferred.then(|| Instant::now() + DEFERRED_SIGNAL_POLL);
         match is_troubled(&self.agent.snapshot) {
             true if self.retry.is_due() => self.retry.grow(),
             true => {}
@@ -145,56 +161,37 @@ impl Loop<'_> {
         }
     }
 
-    fn start_nvml(&mut self, probe: Option<nvml::Probe>) {
-        match probe {
-            None => self.nvml_retry.reset(),
-            Some(probe) if self.nvml.is_none() && (probe.is_first || self.nvml_retry.is_due()) => {
-                self.nvml = Some(Box::pin(probe.run()));
+    fn report(&mut self, work: &Work) {
+        let snapshot = &self.agent.snapshot;
+        self.work.add(work);
+        if self.until == Until::Stopped {
+            self.narrator.passed(snapshot, work);
+            self.publisher.passed(snapshot);
+            systemd::ready(&report::headline(snapshot));
+        } else if let Until::Ready(_) = self.until {
+            let earlier = std::mem::replace(&mut self.awaited, awaited_gpus(snapshot));
+            if !self.awaited.is_empty() && self.awaited != earlier {
+                info!("waiting for {}", self.awaited);
+                systemd::status(&format!("waiting for {}", self.awaited));
             }
-            Some(_) => {}
         }
-    }
-
-    fn report(&mut self, before: &Snapshot, passed: Passed) {
-        debug!("pass done, with {} changes", passed.changes.len());
-        let now = &self.agent.snapshot;
-        let mut work = Work::default();
-        for sum in [&mut work, &mut self.work] {
-            passed.changes.iter().for_each(|change| sum.count(change));
-            sum.told.extend(&passed.told);
-        }
-        match self.until {
-            Until::Stopped => {
-                narrate::narrate(before, now, &work);
-                systemd::ready(&report::headline(now));
-            }
-            Until::Ready(_) => {
-                let mut awaited =
-                    now.shares.pending().filter(|it| !before.shares.skipped.contains(it));
-                if awaited.next().is_some() {
-                    info!("waiting for {}", awaited_gpus(now));
-                    systemd::status(&format!("waiting for {}", awaited_gpus(now)));
-                }
-            }
-            Until::Provisioned => {}
-        }
+        debug!("pass done");
     }
 
     fn ending(&mut self) -> Option<Ending> {
         let snapshot = &mut self.agent.snapshot;
-        let is_pending = snapshot.shares.pending().next().is_some();
-        match (self.until, is_pending) {
-            (Until::Stopped, _) => return None,
-            _ if self.nvml.is_some() => return None,
-            (Until::Ready(patience), true) => {
+        match self.until {
+            Until::Stopped => return None,
+            _ if self.nvml.is_busy() => return None,
+            Until::Ready(patience) if !self.awaited.is_empty() => {
                 self.deadline.filter(|deadline| *deadline <= Instant::now())?;
                 let patience = humantime::format_duration(patience);
                 snapshot.add(Code::WaitTimedOut.error(
-                    format!("after {patience}, still waiting for {}", awaited_gpus(snapshot)),
+                    format!("after {patience}, still waiting for {}", self.awaited),
                     "wait longer, or run the agent without --once so that it stays",
                 ));
             }
-            (Until::Provisioned | Until::Ready(_), _) => {}
+            Until::Provisioned | Until::Ready(_) => {}
         }
         Some(Ending { snapshot: std::mem::take(snapshot), work: std::mem::take(&mut self.work) })
     }
@@ -203,24 +200,40 @@ impl Loop<'_> {
     async fn wait(&mut self) -> Wake {
         let now = Instant::now();
         let resync_at = now + RESYNC;
-        let nvml_at = self.nvml_retry.due_at.filter(|_| self.nvml.is_none());
-        let timers = [self.retry.due_at, nvml_at, self.deadline];
-        let ahead = timers.into_iter().flatten().filter(|at| *at > now || self.nvml.is_none());
+        let timers = [
+            self.retry.due_at,
+            self.nvml.retry_at(),
+            self.deadline,
+            self.signal_at,
+            self.narrator.resumes_at(),
+        ];
+        // A time that has passed while NVML is awaited would wake the loop again and again.
+        let ahead = timers.into_iter().flatten().filter(|at| *at > now || !self.nvml.is_busy());
         let mut pass_at = ahead.fold(resync_at, Instant::min);
+        let poll = match self.agent.snapshot.has(Code::WaitingForPods) {
+            true => Some(POLL_WHILE_WAITING),
+            false => self.publisher.is_listening().then_some(POLL_FOR_METRICS),
+        };
+        let mut polled_at = now;
         let mut burst_ends = None;
         loop {
             systemd::alive();
             let due = self.reload_at.map_or(pass_at, |at| at.min(pass_at));
             let wake = tokio::select! {
                 biased;
-                outcome = or_never(self.nvml.as_mut()) => {
-                    self.nvml = None;
-                    self.nvml_retry.grow();
+                outcome = self.nvml.outcome() => {
                     self.agent.memory.recall.learn(outcome);
                     return Wake::Host;
                 }
                 wake = self.watcher.next() => wake,
                 () = sleep_until(due) => break,
+                () = or_never(poll.map(|pause| sleep_until(polled_at + pause))) => {
+                    if self.agent.has_kubelet_news(&self.settings).await {
+                        return Wake::Host;
+                    }
+                    polled_at = Instant::now();
+                    continue;
+                }
                 () = or_never(systemd::heartbeat().map(sleep)) => continue,
             };
             let now = Instant::now();
@@ -253,7 +266,11 @@ fn awaited_gpus(snapshot: &Snapshot) -> String {
 
 fn is_troubled(snapshot: &Snapshot) -> bool {
     let may_pass = |it: &Finding| {
-        it.level == Level::Error || matches!(it.code, Code::ReadFailed | Code::NvmlUnavailable)
+        it.level == Level::Error
+            || matches!(
+                it.code,
+                Code::KubeletUnreachable | Code::NvmlUnavailable | Code::ReadFailed
+            )
     };
     snapshot.findings.iter().any(may_pass)
         || snapshot.shares.pending().any(|it| it.reason == SkipReason::NoDeviceNode)

@@ -4,13 +4,26 @@ use std::collections::BTreeSet;
 
 use super::memory::Memory;
 use crate::host::Host;
-use crate::kubelet::{find_plugins, tell_to_reread, ticks_since_boot};
-use crate::model::{Code, Finding, InputState, Output, Plugins, StockPlugin};
+use crate::kubelet::{find_plugins, seconds_in_ticks, tell_to_reread, ticks_since_boot};
+use crate::model::{Code, Finding, InputState, Level, Output, Plugins, StockPlugin, waiting_for};
 use crate::provision::{Applied, Plan};
+
+const HOST_PID: &str = "run the agent as root, and in a pod with `hostPID: true`";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Signalling {
+    Off,
+    /// For a command, which will not be there later.
+    AtOnce,
+    /// A plugin that was told a moment ago is told again only once its input has settled.
+    Damped,
+}
 
 #[derive(Debug, Default)]
 pub struct Told {
     pub plugins: BTreeSet<StockPlugin>,
+    /// Whether a signal was put off, and so another pass is needed.
+    pub has_deferred: bool,
     pub findings: Vec<Finding>,
 }
 
@@ -20,7 +33,7 @@ pub fn tell_plugins(
     memory: &mut Memory,
     (plan, applied): (&Plan, &Applied),
     mut plugins: Plugins,
-    may_signal: bool,
+    signalling: Signalling,
 ) -> Told {
     let written: BTreeSet<_> = applied.made.iter().filter_map(|change| change.reader()).collect();
     if !written.is_empty() {
@@ -46,30 +59,46 @@ pub fn tell_plugins(
             written: was_unsettled || written.contains(&plugin),
             withdrawn: was_unsettled || (plugin == StockPlugin::Gke && lost_links),
         };
-        let feed = memory.feeds.entry(plugin).or_default();
+        let (feed, now) = (memory.feeds.entry(plugin).or_default(), ticks_since_boot());
         let readers: Vec<_> = plugins.readers(plugin).filter_map(|process| process.id).collect();
-        for process in feed.update(input, &readers, ticks_since_boot()) {
-            match may_signal.then(|| tell_to_reread(plugin, process)) {
-                Some(Ok(())) => {
-                    feed.inform(process);
-                    told.plugins.insert(plugin);
-                }
-                Some(Err(error)) => {
-                    told.findings.push(untold(plugin, &error.to_string(), HOST_PID))
-                }
-                None => {
-                    told.findings.push(untold(plugin, "`signal_plugins` is off", "turn that on"))
-                }
-            }
-        }
+        let stale = feed.update(input, &readers, now);
         if feed.was_written() && plugins.readers(plugin).any(|process| process.id.is_none()) {
             told.findings.push(untold(plugin, "it runs in another PID namespace", HOST_PID));
+        }
+
+        let at_stake = plan.reload_hurts.get(&plugin).filter(|pods| !pods.is_empty());
+        match (signalling, at_stake) {
+            _ if stale.is_empty() => {}
+            (_, Some(pods)) => {
+                told.findings.push(waiting_for(
+                    pods,
+                    &format!("reloading {plugin}"),
+                    Level::Warning,
+                ));
+            }
+            (Signalling::Off, _) => {
+                told.findings.push(untold(plugin, "`signal_plugins` is off", "turn that on"));
+            }
+            (Signalling::Damped, _) if !feed.is_settled(now, seconds_in_ticks(1)) => {
+                told.has_deferred = true
+            }
+            (Signalling::AtOnce | Signalling::Damped, _) => {
+                for process in stale {
+                    match tell_to_reread(plugin, process) {
+                        Ok(()) => {
+                            feed.told(process, now);
+                            told.plugins.insert(plugin);
+                        }
+                        Err(error) => {
+                            told.findings.push(untold(plugin, &error.to_string(), HOST_PID))
+                        }
+                    }
+                }
+            }
         }
     }
     told
 }
-
-const HOST_PID: &str = "run the agent as root, and in a pod with `hostPID: true`";
 
 fn untold(plugin: StockPlugin, why: &str, remedy: &str) -> Finding {
     Code::PluginNotReloaded.warning(

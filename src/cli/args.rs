@@ -37,9 +37,13 @@ pub struct Args {
     #[arg(long, env = "GPUSHARE_DRY_RUN", value_parser = BoolishValueParser::new())]
     pub dry_run: bool,
 
-    /// Override sharing that someone else set up in GKE's gpu_config.json
+    /// Do not wait for pods, and override someone else's sharing in GKE's gpu_config.json
     #[arg(long, env = "GPUSHARE_FORCE", value_parser = BoolishValueParser::new())]
     force: bool,
+
+    /// Take over someone else's /dev/nvidiaN links, under the same names
+    #[arg(long, env = "GPUSHARE_ADOPT_LINKS", value_parser = BoolishValueParser::new())]
+    adopt_links: bool,
 
     #[command(flatten, next_help_heading = "Options of every command")]
     pub common: Common,
@@ -82,8 +86,10 @@ pub struct Common {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Show the GPUs, their shares and the findings
+    /// Show the GPUs, their shares and who holds them
     Status,
+    /// Test each step from the driver to the scheduler
+    Doctor,
     /// Validate the configuration against this host
     Check,
     /// Print the node's labels
@@ -97,6 +103,9 @@ pub enum Command {
         /// Show what would change, and change nothing
         #[arg(long, env = "GPUSHARE_DRY_RUN", value_parser = BoolishValueParser::new())]
         dry_run: bool,
+        /// Do not wait for pods that hold a share
+        #[arg(long)]
+        force: bool,
     },
     /// The agent's own child process
     #[command(hide = true)]
@@ -144,8 +153,8 @@ fn misuse(args: &Args, matches: &ArgMatches) -> Option<String> {
     let Some(command) = matches.subcommand_name() else {
         return (is_typed(matches, "wait") && !args.once).then(|| "--wait needs --once".into());
     };
-    let applies = |id: &str| id == "dry_run" && command == "clean";
-    let stray = ["once", "wait", "dry_run", "force"]
+    let applies = |id: &str| matches!(id, "dry_run" | "force") && command == "clean";
+    let stray = ["once", "wait", "dry_run", "force", "adopt_links"]
         .into_iter()
         .find(|id| is_typed(matches, id) && !applies(id))?;
     Some(format!("--{} does not go with `{command}`", stray.replace('_', "-")))
@@ -166,12 +175,16 @@ impl Args {
                 Some(Override { text, origin: format!("GPUSHARE_{}", id.to_uppercase()) })
             }
         };
+        let is_set = |id| matches.value_source(id) != Some(ValueSource::DefaultValue);
         let sources = Sources {
             file: file.map_err(|error| format!("--config: {error}"))?,
             shares: given("shares", shares),
             advertise: given("advertise", advertise),
-            force: (matches.value_source("force") != Some(ValueSource::DefaultValue))
-                .then_some(self.force),
+            force: match self.command {
+                Some(Command::Clean { force: true, .. }) => Some(true),
+                _ => is_set("force").then_some(self.force),
+            },
+            adopt_links: is_set("adopt_links").then_some(self.adopt_links),
         };
         Ok((host, sources))
     }

@@ -1,5 +1,5 @@
 use super::reply::{Context, Reply};
-use crate::agent::{self, Refusal, Settle};
+use crate::agent::{self, Refusal};
 use crate::model::Code;
 use crate::model::text::printable;
 use crate::report;
@@ -15,7 +15,7 @@ const ABOUT_SETTINGS: [Code; 5] = [
 
 pub async fn run(context: &Context) -> Result<Reply, Refusal> {
     let Context { host, sources, .. } = context;
-    let mut snapshot = agent::inspect(host, sources, Settle::AsGiven).await?.snapshot;
+    let mut snapshot = agent::preview(host, sources).await?.snapshot;
     snapshot.findings.retain(|finding| ABOUT_SETTINGS.contains(&finding.code));
     let files = sources.files(host)?;
     let mut text = String::from("The configuration is valid.\n");

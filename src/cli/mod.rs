@@ -4,6 +4,7 @@ mod args;
 mod ask_nvml;
 mod check;
 mod clean;
+mod doctor;
 mod labels;
 mod logging;
 mod provision;
@@ -13,12 +14,15 @@ mod status;
 use std::process::ExitCode;
 
 use args::{Args, Command};
+use nix::sys::stat::{Mode, umask};
 use reply::{Context, Reply, cannot_start};
 
 use crate::agent::Refusal;
 
 pub fn main() -> ExitCode {
     let (args, host, sources) = args::parse();
+    // NFD and the plugins must be able to read what the agent makes, whoever started it.
+    umask(Mode::from_bits_truncate(0o022));
     logging::init();
     let context = Context { host, sources, form: args.common.output };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -31,9 +35,10 @@ async fn run(args: &Args, context: &Context) -> Result<Reply, Refusal> {
         None if args.dry_run => provision::preview(context).await,
         None => provision::run(context, args.once, args.wait).await,
         Some(Command::Status) => status::run(context).await,
+        Some(Command::Doctor) => doctor::run(context).await,
         Some(Command::Check) => check::run(context).await,
         Some(Command::Labels { format }) => labels::run(context, *format).await,
-        Some(Command::Clean { dry_run }) => clean::run(context, *dry_run || args.dry_run),
+        Some(Command::Clean { dry_run, .. }) => clean::run(context, *dry_run || args.dry_run).await,
         Some(Command::AskNvml(question)) => Ok(ask_nvml::run(question)),
     }
 }

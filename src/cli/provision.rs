@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::reply::{Context, Reply, cannot_start, work_text};
-use crate::agent::{self, Ending, Refusal, Settle, Until};
+use crate::agent::{self, Ending, Refusal, Until};
 use crate::report;
 use crate::watch::Watcher;
 
@@ -17,6 +17,6 @@ pub async fn run(context: &Context, once: bool, wait: Option<Duration>) -> Resul
 }
 
 pub async fn preview(context: &Context) -> Result<Reply, Refusal> {
-    let inspection = agent::inspect(&context.host, &context.sources, Settle::AsGiven).await?;
+    let inspection = agent::preview(&context.host, &context.sources).await?;
     Ok(context.preview(&inspection, report::status(&inspection.snapshot) + "\n"))
 }

@@ -55,7 +55,7 @@ impl Context {
     pub fn report(&self, snapshot: &Snapshot, text: String) -> Reply {
         Reply::new(match self.form {
             Form::Text => text + &report::findings(&snapshot.findings),
-            Form::Json => report::json(snapshot, None),
+            Form::Json => report::json(snapshot),
         })
     }
 
@@ -67,7 +67,7 @@ impl Context {
     ) -> Reply {
         let reply = match self.form {
             Form::Text => self.report(snapshot, text + &report::diff(changes)),
-            Form::Json => Reply::new(report::json(snapshot, Some(changes))),
+            Form::Json => Reply::new(report::json_with_changes(snapshot, changes)),
         };
         reply.failing_on_errors(snapshot)
     }
@@ -75,11 +75,7 @@ impl Context {
     pub fn refuse(&self, refusal: &Refusal) -> Reply {
         let snapshot = Snapshot::new(Shares::default(), [refusal.finding().clone()]);
         Reply {
-            stdout: if self.form == Form::Json {
-                report::json(&snapshot, None)
-            } else {
-                String::new()
-            },
+            stdout: if self.form == Form::Json { report::json(&snapshot) } else { String::new() },
             stderr: report::findings(&snapshot.findings).trim_start().into(),
             status: if matches!(refusal, Refusal::BadConfig(_)) { BAD_CONFIG } else { FAILURE },
         }

@@ -1,11 +1,11 @@
 use super::reply::{Context, Reply};
-use crate::agent::{self, Refusal, Settle};
+use crate::agent::{self, Refusal};
 use crate::model::{Shares, Snapshot};
 use crate::report;
 
 /// Only reports: whatever it finds on the host, it exits 0.
 pub async fn run(context: &Context) -> Result<Reply, Refusal> {
-    let snapshot = match agent::inspect(&context.host, &context.sources, Settle::AsLastPass).await {
+    let snapshot = match agent::status(&context.host, &context.sources).await {
         Ok(inspection) => inspection.snapshot,
         Err(Refusal::Failed(finding)) => Snapshot::new(Shares::default(), [finding]),
         Err(bad_config) => return Err(bad_config),

@@ -24,8 +24,11 @@ const TOP: Scope = Scope {
         "share_memory",
         "advertise",
         "force",
+        "adopt_links",
         "signal_plugins",
         "nvidia_config_label",
+        "kubelet_root",
+        "metrics_listen",
         "gpu",
     ],
 };
@@ -53,6 +56,9 @@ pub fn merge(settings: &mut Settings, path: &Path, content: &[u8]) -> Result<()>
             "force" => settings.force = field.boolean()?,
             "signal_plugins" => settings.signal_plugins = field.boolean()?,
             "nvidia_config_label" => settings.nvidia_config_label = field.boolean()?,
+            "adopt_links" => settings.adopt_links = field.boolean()?,
+            "kubelet_root" => settings.kubelet_root = Some(field.parse(value::kubelet_root)?),
+            "metrics_listen" => settings.metrics_listen = field.parse(value::metrics_listen)?,
             "gpu" => settings.rules.extend(rules(&field)?),
             _ => return Err(field.unknown(&TOP)),
         }

@@ -18,6 +18,7 @@ pub struct Sources {
     pub shares: Option<Override>,
     pub advertise: Option<Override>,
     pub force: Option<bool>,
+    pub adopt_links: Option<bool>,
 }
 
 /// A top-level key from a flag or a variable, not yet checked.
@@ -79,6 +80,7 @@ impl Sources {
             settings.advertise = value::advertise(text.trim()).map_err(|it| it.at(origin))?;
         }
         settings.force = self.force.unwrap_or(settings.force);
+        settings.adopt_links = self.adopt_links.unwrap_or(settings.adopt_links);
         Ok(settings)
     }
 }

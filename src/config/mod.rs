@@ -8,4 +8,4 @@ mod value;
 
 pub use error::ConfigError;
 pub use load::{Override, Sources};
-pub use settings::{Count, MAX_SHARES_PER_GPU, Matcher, Rule, Settings, Sizing};
+pub use settings::{Count, Matcher, Rule, Settings, Sizing};

@@ -1,17 +1,22 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Advertise, PciAddress, Vendor};
 
-pub const MAX_SHARES_PER_GPU: u32 = 1000;
-
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Settings {
     pub sizing: Sizing,
     pub advertise: Advertise,
     pub rules: Vec<Rule>,
     pub force: bool,
+    pub adopt_links: bool,
     pub signal_plugins: bool,
     pub nvidia_config_label: bool,
+    pub kubelet_root: Option<PathBuf>,
+    pub metrics_listen: Option<SocketAddr>,
 }
 
 impl Default for Settings {
@@ -21,8 +26,11 @@ impl Default for Settings {
             advertise: Advertise::Stock,
             rules: Vec::new(),
             force: false,
+            adopt_links: false,
             signal_plugins: true,
             nvidia_config_label: false,
+            kubelet_root: None,
+            metrics_listen: None,
         }
     }
 }

@@ -1,8 +1,11 @@
 //! Single values, checked the same way whether they come from a file, a variable or a flag.
 
 use super::error::Invalid;
-use super::{Count, MAX_SHARES_PER_GPU};
-use crate::model::{Advertise, PciAddress, Vendor};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use super::Count;
+use crate::model::{Advertise, GpuId, MAX_SHARES_PER_GPU, PciAddress, Vendor};
 
 type Result<T> = std::result::Result<T, Invalid>;
 
@@ -57,8 +60,10 @@ pub fn vendor(text: &str) -> Result<Vendor> {
     })
 }
 
+/// A whole GPU's id will do too, since that is what `status` shows.
 pub fn pci(text: &str) -> Result<PciAddress> {
-    text.parse().map_err(|_| {
+    let by_id = text.parse::<GpuId>().ok().filter(|id| id.partition.is_none());
+    by_id.map_or_else(|| text.parse(), |id| Ok(id.pci)).map_err(|_| {
         let fix = "write it as `lspci -D` does, such as \"0000:3b:00.0\"";
         Invalid::new(format!("`pci` is not a PCI address: `{text}`"), fix)
     })
@@ -78,6 +83,28 @@ pub fn model(text: &str) -> Result<String> {
         return Err(Invalid::new("`model` must have 1 to 256 characters", fix));
     }
     Ok(text.into())
+}
+
+pub fn kubelet_root(text: &str) -> Result<PathBuf> {
+    if !text.starts_with('/') || text.contains('\0') {
+        let fix = "give the kubelet's --root-dir, such as \"/var/lib/kubelet\"";
+        return Err(Invalid::new(format!("`kubelet_root` is not an absolute path: `{text}`"), fix));
+    }
+    Ok(text.into())
+}
+
+/// An empty text turns the server off again. Names are not looked up, but for `localhost`.
+pub fn metrics_listen(text: &str) -> Result<Option<SocketAddr>> {
+    let address = match text.split_once(':') {
+        None if text.is_empty() => return Ok(None),
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.into(),
+    };
+    address.parse().map(Some).map_err(|_| {
+        let fix = "give an IP address and a port, such as \"127.0.0.1:9465\" or \":9465\"";
+        Invalid::new(format!("`metrics_listen` is not an address: `{text}`"), fix)
+    })
 }
 
 #[cfg(test)]

@@ -45,6 +45,7 @@ pub(super) fn judge(look: &mut Look, device: &Device) -> Result<Verdict> {
         model: model.or_else(|| binding.model_or_else(|| names::look_up(host, device))),
         uuid: binding.identity.uuid.clone().or(answer.uuid),
         memory_bytes: answer.memory_bytes,
+        compute_mode: answer.compute_mode,
         ..device.gpu(host, Vendor::Nvidia, vec![node])
     }]))
 }

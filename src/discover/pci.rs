@@ -100,6 +100,7 @@ impl Device {
             memory_bytes: None,
             numa_node: self.numa_node,
             integrated: self.is_integrated().unwrap_or(false),
+            compute_mode: None,
             nodes,
             pci_folder: self.folder.clone(),
             partition_folder: None,

@@ -63,6 +63,12 @@ impl Host {
         }))
     }
 
+    /// The mode and the group.
+    pub fn access(&self, path: impl AsRef<Path>) -> Option<(u32, u32)> {
+        let found = fs::metadata(self.locate(path).ok()?).ok()?;
+        Some((found.mode(), found.gid()))
+    }
+
     pub fn stamp(&self, path: impl AsRef<Path>) -> Option<Stamp> {
         let place = self.place(path.as_ref()).ok()?;
         let found = fs::symlink_metadata(&place).ok()?;

@@ -1,8 +1,10 @@
 //! Writing that no reader and no crash ever sees half done.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, symlink};
+use std::os::unix::fs::{
+    DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, symlink,
+};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::OFlag;
@@ -32,10 +34,9 @@ impl Host {
 
     pub fn make_folder(&self, path: &Path) -> Result<()> {
         let place = self.place(path)?;
-        match fs::create_dir(&place) {
+        match DirBuilder::new().mode(0o755).create(&place) {
             Err(_) if fs::symlink_metadata(&place).is_ok_and(|it| it.is_dir()) => Ok(()),
-            // Whatever the umask, plugins and NFD must get through.
-            made => made.and_then(|()| fs::set_permissions(&place, Permissions::from_mode(0o755))),
+            made => made,
         }
         .during("make the folder", path)
     }

@@ -2,19 +2,15 @@
 //!
 //! A socket is only connected to and closed. A request could disturb the plugin.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::OFlag;
-use nix::sys::socket::sockopt::PeerCredentials;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, getsockopt, socket};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use strum::VariantArray;
 
 use super::process::Process;
+use super::socket::connect;
 use crate::host::Host;
-use crate::model::{PluginProcess, Plugins, StockPlugin};
+use crate::model::{Claim, PluginProcess, Plugins, StockPlugin};
 
 /// The kubelet's `--root-dir` does not move this folder.
 const SOCKET_FOLDER: &str = "/var/lib/kubelet/device-plugins";
@@ -31,57 +27,58 @@ fn marks(plugin: StockPlugin) -> (&'static str, &'static str) {
     }
 }
 
-/// How the paths of the stock plugins' sockets start.
-pub fn socket_prefixes() -> impl Iterator<Item = PathBuf> {
-    StockPlugin::VARIANTS.iter().map(|plugin| Path::new(SOCKET_FOLDER).join(marks(*plugin).0))
+/// How the paths start that change when a plugin comes or goes, or a pod is given a device.
+pub fn telling_paths() -> impl Iterator<Item = PathBuf> {
+    let sockets = StockPlugin::VARIANTS.iter().map(|plugin| marks(*plugin).0);
+    sockets.chain(["kubelet_internal_checkpoint"]).map(|name| Path::new(SOCKET_FOLDER).join(name))
 }
 
 pub fn find_plugins(host: &Host) -> Plugins {
     let sockets = host.list(SOCKET_FOLDER).unwrap_or_default();
-    let sockets_of = |plugin| sockets.iter().filter(move |name| name.starts_with(marks(plugin).0));
-    let on_gke = host.exists(GKE_MARK) || sockets_of(StockPlugin::Gke).next().is_some();
+    let has_gke_socket = sockets.iter().any(|name| name.starts_with(marks(StockPlugin::Gke).0));
+    let claims: Vec<_> = sockets.iter().filter_map(|name| claim(host, name)).collect();
     let proc = host.locate("/proc").unwrap_or_default();
-    let pids = host.list("/proc").unwrap_or_default();
-    let named: Vec<_> = (pids.iter().filter_map(|name| name.parse().ok()))
-        .filter_map(|pid| Some((pid, Process::new(&proc, pid).executable_name()?)))
-        .collect();
+    let processes = Process::all(host);
 
     let mut running = Vec::new();
     for &plugin in StockPlugin::VARIANTS {
-        let peers: Vec<_> = sockets_of(plugin).filter_map(|name| peer(host, name)).collect();
-        // A plugin that waits for its driver has no socket yet.
-        let waiting = named.iter().filter(|(_, name)| name == marks(plugin).1);
-        let waiting = waiting.map(|(pid, _)| Process::new(&proc, *pid)).filter(Process::is_trusted);
-        let serving = peers.iter().map(|&pid| match Process::new(&proc, pid) {
+        let peers = claims.iter().filter(|it| it.plugin == Some(plugin)).map(|it| it.pid);
+        let serving = peers.clone().map(|pid| match Process::new(&proc, pid) {
             process if process.id().is_some() => process,
             _ => Process::in_own_namespace(pid),
         });
-        for process in serving.chain(waiting) {
-            running.extend(describe(host, plugin, &process).filter(|it| !running.contains(it)));
+        // A plugin that waits for its driver has no socket yet.
+        let named =
+            processes.iter().filter(|(name, it)| name == marks(plugin).1 && it.is_trusted());
+        let mut found = Vec::new();
+        for process in serving.chain(named.map(|(_, process)| process.clone())) {
+            found.extend(describe(host, plugin, &process).filter(|it| !found.contains(it)));
         }
-        if peers.contains(&0) && running.iter().all(|it: &PluginProcess| it.plugin != plugin) {
-            running.push(PluginProcess {
-                plugin,
-                id: None,
-                reads_input: None,
-                filters_gpus: false,
-            });
+        if found.is_empty() && peers.clone().any(|pid| pid == 0) {
+            let (id, reads_input, own_count) = (None, None, None);
+            found.push(PluginProcess { plugin, id, reads_input, filters_gpus: false, own_count });
         }
+        running.append(&mut found);
     }
-    Plugins { on_gke, running }
+    Plugins { on_gke: has_gke_socket || host.exists(GKE_MARK), running, claims }
 }
 
-/// The process that listens on a socket: 0 if it is outside our PID namespace, `None` if dead.
-fn peer(host: &Host, name: &str) -> Option<i32> {
-    // Through a descriptor, because under a long root the path would not fit a socket address.
-    let mut options = File::options();
-    options.read(true).custom_flags((OFlag::O_PATH | OFlag::O_NOFOLLOW).bits());
-    let file = options.open(host.locate(Path::new(SOCKET_FOLDER).join(name)).ok()?).ok()?;
-    let address = UnixAddr::new(format!("/proc/self/fd/{}", file.as_raw_fd()).as_str()).ok()?;
-    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
-    let stream = socket(AddressFamily::Unix, SockType::Stream, flags, None).ok()?;
-    connect(stream.as_raw_fd(), &address).ok()?;
-    Some(getsockopt(&stream, PeerCredentials).ok()?.pid())
+/// `None` for a socket that is dead, or is no known plugin's.
+fn claim(host: &Host, socket: &str) -> Option<Claim> {
+    let plugin = StockPlugin::VARIANTS.iter().copied().find(|it| socket.starts_with(marks(*it).0));
+    let name = socket.trim_end_matches(".sock");
+    let resource = match plugin {
+        Some(StockPlugin::Gke) => "nvidia.com/gpu".into(),
+        Some(StockPlugin::Nvidia) => name.replacen("nvidia-", "nvidia.com/", 1),
+        Some(StockPlugin::Rocm) => name.replacen('_', "/", 1),
+        Some(StockPlugin::Intel) => name.replacen('-', "/", 1),
+        None => {
+            let (encoded, _started) = name.strip_prefix("gdp-")?.rsplit_once('-')?;
+            String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?
+        }
+    };
+    let pid = connect(host, &Path::new(SOCKET_FOLDER).join(socket)).ok()?.peer;
+    Some(Claim { resource, socket: socket.into(), plugin, pid })
 }
 
 fn describe(host: &Host, plugin: StockPlugin, process: &Process) -> Option<PluginProcess> {
@@ -108,7 +105,11 @@ fn describe(host: &Host, plugin: StockPlugin, process: &Process) -> Option<Plugi
             (Some(false), ["allow-ids", "deny-ids"].iter().any(|it| process.flag(it).is_some()))
         }
     };
-    Some(PluginProcess { plugin, id: Some(id), reads_input, filters_gpus })
+    let own_count = match process.flag("shared-dev-num") {
+        _ if plugin != StockPlugin::Intel => None,
+        flag => flag.map_or(Some(1), |count| count.parse().ok()),
+    };
+    Some(PluginProcess { plugin, id: Some(id), reads_input, filters_gpus, own_count })
 }
 
 /// Folders are compared, not files: a file that is mounted by itself never shows a rename.

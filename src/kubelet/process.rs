@@ -3,13 +3,15 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{SysconfVar, geteuid, sysconf};
 
-use crate::host::read_limited;
+use crate::host::{Host, read_limited};
 use crate::model::ProcessId;
 
+#[derive(Clone)]
 pub struct Process {
     pid: i32,
     folder: PathBuf,
@@ -19,6 +21,15 @@ impl Process {
     /// `proc` is a path of this process.
     pub fn new(proc: &Path, pid: i32) -> Self {
         Self { pid, folder: proc.join(pid.to_string()) }
+    }
+
+    /// Every process of the host that has an executable, with that executable's name.
+    pub fn all(host: &Host) -> Vec<(String, Self)> {
+        let (Ok(proc), Ok(names)) = (host.locate("/proc"), host.list("/proc")) else {
+            return Vec::new();
+        };
+        let processes = names.iter().filter_map(|name| Some(Self::new(&proc, name.parse().ok()?)));
+        processes.filter_map(|process| Some((process.executable_name()?, process))).collect()
     }
 
     /// The process that this number means to the agent's own system calls.
@@ -31,7 +42,7 @@ impl Process {
         Some(ProcessId { pid: self.pid, started: start_time(&self.text("stat")?)? })
     }
 
-    pub fn executable_name(&self) -> Option<String> {
+    fn executable_name(&self) -> Option<String> {
         let path = fs::read_link(self.folder.join("exe")).ok()?;
         Some(path.file_name()?.to_str()?.trim_end_matches(" (deleted)").into())
     }
@@ -101,9 +112,12 @@ fn flag_value(command_line: &str, name: &str) -> Option<String> {
 
 /// The clock of [`ProcessId::started`].
 pub fn ticks_since_boot() -> u64 {
-    let per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
-    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map(std::time::Duration::from);
-    (uptime.unwrap_or_default().as_millis() as u64).saturating_mul(per_second as u64) / 1000
+    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default();
+    seconds_in_ticks(uptime.as_millis() as u64) / 1000
+}
+
+pub fn seconds_in_ticks(seconds: u64) -> u64 {
+    seconds.saturating_mul(sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as u64)
 }
 
 #[cfg(test)]

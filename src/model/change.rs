@@ -78,13 +78,27 @@ pub struct Tally {
 }
 
 impl Work {
-    pub fn count(&mut self, change: &Change) {
-        let tally = self.outputs.entry(change.output).or_default();
-        match (&change.before, &change.after) {
-            _ if change.is_of_a_folder() => {}
-            (None, _) => tally.added += 1,
-            (_, None) => tally.removed += 1,
-            _ => tally.changed += 1,
+    pub fn of(changes: &[Change], told: BTreeSet<StockPlugin>) -> Self {
+        let mut outputs: BTreeMap<_, Tally> = BTreeMap::new();
+        for change in changes {
+            let tally = outputs.entry(change.output).or_default();
+            match (&change.before, &change.after) {
+                _ if change.is_of_a_folder() => {}
+                (None, _) => tally.added += 1,
+                (_, None) => tally.removed += 1,
+                _ => tally.changed += 1,
+            }
         }
+        Self { outputs, told }
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        for (output, more) in &more.outputs {
+            let tally = self.outputs.entry(*output).or_default();
+            tally.added += more.added;
+            tally.changed += more.changed;
+            tally.removed += more.removed;
+        }
+        self.told.extend(&more.told);
     }
 }

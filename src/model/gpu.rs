@@ -48,12 +48,22 @@ pub struct Gpu {
     pub memory_bytes: Option<u64>,
     pub numa_node: Option<u32>,
     pub integrated: bool,
+    /// NVIDIA only, and as of NVML's last answer.
+    pub compute_mode: Option<ComputeMode>,
     /// Its own device nodes, without the control nodes that all GPUs of a vendor have in common.
     pub nodes: Vec<PathBuf>,
     /// The PCI device's folder under `/sys/devices`.
     pub pci_folder: PathBuf,
     /// The platform device that carries the nodes of an AMD partition other than the first.
     pub partition_folder: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum ComputeMode {
+    Default,
+    Exclusive,
+    Prohibited,
 }
 
 #[cfg(test)]
@@ -70,6 +80,7 @@ impl Gpu {
             memory_bytes: None,
             numa_node: None,
             integrated: false,
+            compute_mode: None,
             nodes: vec![node.into()],
             pci_folder: format!("/sys/devices/pci0000:00/{}", id.pci).into(),
             partition_folder: None,

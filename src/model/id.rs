@@ -1,6 +1,7 @@
 //! Names for GPUs and shares. All derive from the PCI address, so they survive a reboot.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};
@@ -99,6 +100,19 @@ impl FromStr for GpuId {
 pub struct ShareId {
     pub gpu: GpuId,
     pub index: u32,
+}
+
+impl ShareId {
+    pub const FOLDERS: &str = "/dev/gpushare/shares";
+
+    pub fn folder(self) -> PathBuf {
+        Path::new(Self::FOLDERS).join(self.to_string())
+    }
+
+    /// An alias keeps its node's name, which a plugin may pass on to the container.
+    pub fn alias(self, node: &Path) -> PathBuf {
+        self.folder().join(node.file_name().unwrap_or_default())
+    }
 }
 
 impl fmt::Display for ShareId {

@@ -65,6 +65,8 @@ pub struct PluginProcess {
     pub reads_input: Option<bool>,
     /// Whether its own options may hide some of the node's GPUs from it.
     pub filters_gpus: bool,
+    /// The count that its own flag sets: Intel's `-shared-dev-num`.
+    pub own_count: Option<u32>,
 }
 
 /// The stock plugins of a node.
@@ -72,6 +74,18 @@ pub struct PluginProcess {
 pub struct Plugins {
     pub on_gke: bool,
     pub running: Vec<PluginProcess>,
+    pub claims: Vec<Claim>,
+}
+
+/// A plugin's socket that is being listened on.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Claim {
+    pub resource: String,
+    pub socket: String,
+    /// `None` for generic-device-plugin.
+    pub plugin: Option<StockPlugin>,
+    /// 0 in a PID namespace that the agent cannot see into.
+    pub pid: i32,
 }
 
 impl Plugins {

@@ -3,6 +3,8 @@ use strum::{Display, EnumString};
 
 use super::{Gpu, ShareId, Skipped, Vendor};
 
+pub const MAX_SHARES_PER_GPU: u32 = 1000;
+
 /// How a GPU's shares reach the scheduler.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
 #[serde(rename_all = "lowercase")]

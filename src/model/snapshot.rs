@@ -1,16 +1,17 @@
-use super::{Finding, Level, Shares};
+use super::{Code, Finding, Level, Shares, Usage};
 
 /// The state of the node as a pass or a command reports it.
 #[derive(Debug, Clone, Default)]
 pub struct Snapshot {
     pub shares: Shares,
+    pub usage: Usage,
     /// Gravest first, and none twice.
     pub findings: Vec<Finding>,
 }
 
 impl Snapshot {
     pub fn new(shares: Shares, findings: impl IntoIterator<Item = Finding>) -> Self {
-        let mut snapshot = Self { shares, findings: Vec::new() };
+        let mut snapshot = Self { shares, ..Self::default() };
         findings.into_iter().for_each(|finding| snapshot.add(finding));
         snapshot
     }
@@ -20,6 +21,10 @@ impl Snapshot {
             let place = self.findings.partition_point(|other| other.level <= finding.level);
             self.findings.insert(place, finding);
         }
+    }
+
+    pub fn has(&self, code: Code) -> bool {
+        self.findings.iter().any(|finding| finding.code == code)
     }
 
     pub fn has_errors(&self) -> bool {

@@ -6,15 +6,21 @@ use crate::model::{InputState, ProcessId};
 
 /// A plugin has one process, or two during a rollout.
 const PROCESSES_KEPT: usize = 16;
+const MANY_SIGNALS: usize = 10;
 
 /// One plugin's input through this boot.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Feed {
     fingerprint: u64,
     /// In clock ticks since boot, like a process's start: the wall clock can jump.
     written_at: Option<u64>,
     /// Processes that have read this input, or were told to.
     informed: Vec<ProcessId>,
+    /// Those that were running when it was written, and have not been told yet.
+    owed: Vec<ProcessId>,
+    /// The latest signals, newest first.
+    told_at: Vec<u64>,
 }
 
 impl Feed {
@@ -33,16 +39,37 @@ impl Feed {
             if self.informed.contains(&reader) {
                 continue;
             }
-            if input.written || self.written_at.is_some_and(|at| reader.started < at) {
+            let is_older = self.written_at.is_some_and(|at| reader.started < at);
+            if input.written || is_older || self.owed.contains(&reader) {
                 stale.push(reader);
             } else {
                 self.inform(reader);
             }
         }
+        self.owed.clone_from(&stale);
         stale
     }
 
-    pub fn inform(&mut self, process: ProcessId) {
+    pub fn told(&mut self, process: ProcessId, now: u64) {
+        self.inform(process);
+        self.owed.retain(|owed| *owed != process);
+        self.told_at.insert(0, now);
+        self.told_at.truncate(MANY_SIGNALS);
+    }
+
+    /// Whether the input has been still for long enough to be worth another signal. The kubelet
+    /// restarts a plugin ever more slowly, so a flapping GPU must not end it again and again.
+    pub fn is_settled(&self, now: u64, second: u64) -> bool {
+        let within = |at: &u64, seconds: u64| now.saturating_sub(*at) < seconds * second;
+        let quiet = match self.told_at.iter().filter(|at| within(at, 300)).count() {
+            0 => 0,
+            1..MANY_SIGNALS => 2,
+            _ => 20,
+        };
+        !self.written_at.is_some_and(|at| within(&at, quiet))
+    }
+
+    fn inform(&mut self, process: ProcessId) {
         self.informed.insert(0, process);
         self.informed.truncate(PROCESSES_KEPT);
     }
@@ -68,7 +95,7 @@ mod tests {
         let mut feed = Feed::default();
         assert_eq!(feed.update(input(16, true), &[OLD], 100), [OLD]);
         assert_eq!(feed.update(input(16, false), &[OLD], 200), [OLD]);
-        feed.inform(OLD);
+        feed.told(OLD, 200);
         assert_eq!(feed.update(input(16, false), &[OLD], 300), []);
         assert_eq!(feed.update(input(8, true), &[OLD], 400), [OLD]);
     }
@@ -78,6 +105,18 @@ mod tests {
         let mut feed = Feed::default();
         feed.update(input(16, true), &[], 100);
         assert_eq!(feed.update(input(16, false), &[OLD, NEW], 200), [OLD]);
+    }
+
+    #[test]
+    fn the_more_signals_the_longer_an_input_must_be_still() {
+        let mut feed = Feed::default();
+        for (signals, quiet) in [(0, 0), (1, 2), (9, 20)] {
+            (0..signals).for_each(|_| feed.told(OLD, 1000));
+            feed.update(input(16, true), &[NEW], 1000);
+            assert_eq!((1000..).find(|now| feed.is_settled(*now, 1)), Some(1000 + quiet));
+        }
+        feed.update(input(8, true), &[NEW], 1300);
+        assert!(feed.is_settled(1300, 1));
     }
 
     #[test]

@@ -1,16 +1,16 @@
 //! From settings and an inventory to [`Shares`].
 
 use super::rules::{Choice, Facts, matches};
-use crate::config::{Count, MAX_SHARES_PER_GPU, Settings};
+use crate::config::{Count, Settings};
 use crate::model::text::{listed, size};
 use crate::model::{
-    Advertise, Allotment, Code, Finding, Gpu, Inventory, Replicas, Shares, SkipReason, Skipped,
-    Vendor,
+    Advertise, Allotment, Code, Finding, Gpu, Inventory, MAX_SHARES_PER_GPU, Replicas, Shares,
+    SkipReason, Skipped, Vendor,
 };
 
 const MAX_SHARES_PER_NODE: u32 = 32_768;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Decision {
     pub shares: Shares,
     pub findings: Vec<Finding>,

@@ -6,18 +6,35 @@ use crate::config::Settings;
 use crate::model::text::listed;
 use crate::model::{
     Advertise, Allotment, Code, Finding, Level, PluginProcess, Plugins, Replicas, Shares,
-    SkipReason, StockPlugin, Vendor,
+    SkipReason, StockPlugin, Usage, Vendor,
 };
 
 const BUILTIN: &str = "the planned `builtin` mode will not have this limit";
 
-pub fn plugin_findings(settings: &Settings, shares: &Shares, plugins: &Plugins) -> Vec<Finding> {
+/// Each plugin's DaemonSet in its upstream manifest, and what makes it read our input.
+const NVIDIA_PATCH: (&str, &str) =
+    ("nvidia-device-plugin-daemonset", include_str!("../../packaging/nvidia-plugin-patch.json"));
+const ROCM_PATCH: (&str, &str) =
+    ("amdgpu-device-plugin-daemonset", include_str!("../../packaging/rocm-plugin-patch.json"));
+
+fn patch((daemon_set, patch): (&str, &str)) -> String {
+    let patch: String = patch.lines().map(str::trim).collect();
+    format!("kubectl -n kube-system patch daemonset {daemon_set} -p '{patch}'")
+}
+
+pub fn plugin_findings(
+    settings: &Settings,
+    shares: &Shares,
+    plugins: &Plugins,
+    usage: &Usage,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     for &vendor in Vendor::VARIANTS {
         let stock = shares.healthy_of(vendor).filter(|it| it.advertise == Advertise::Stock);
         let node = Node {
             settings,
             shares,
+            usage,
             plugin: match vendor {
                 Vendor::Nvidia if plugins.on_gke => StockPlugin::Gke,
                 Vendor::Nvidia => StockPlugin::Nvidia,
@@ -40,6 +57,7 @@ pub fn plugin_findings(settings: &Settings, shares: &Shares, plugins: &Plugins) 
 struct Node<'a> {
     settings: &'a Settings,
     shares: &'a Shares,
+    usage: &'a Usage,
     /// The plugin that such a node usually runs.
     plugin: StockPlugin,
     stock: Vec<&'a Allotment>,
@@ -47,11 +65,17 @@ struct Node<'a> {
 }
 
 impl Node<'_> {
+    /// Some plugin that the agent does not know may be offering the GPUs.
     fn absent(&self) -> Option<Finding> {
-        self.running.is_empty().then(|| {
+        let is_offered = self.stock.iter().any(|it| self.usage.advertised(&it.gpu) > Some(0));
+        let remedy = match self.plugin {
+            StockPlugin::Gke => "see why with `kubectl -n kube-system get pods -o wide`",
+            _ => "deploy it with `kubectl apply`, set up as docs/plugins.md says",
+        };
+        (self.running.is_empty() && !is_offered).then(|| {
             Code::NoPlugin.warning(
                 format!("{} is not running, so nothing offers the shares to pods", self.plugin),
-                "deploy it as docs/plugins.md says; before the kubelet has started, this is normal",
+                format!("{remedy}; before the kubelet has started, this is normal"),
             )
         })
     }
@@ -59,18 +83,24 @@ impl Node<'_> {
     fn unpatched(&self) -> impl Iterator<Item = Finding> {
         let deaf = self.running.iter().filter(|process| process.reads_input == Some(false));
         deaf.filter_map(|&&PluginProcess { plugin, .. }| {
-            let input = match plugin {
-                StockPlugin::Gke => StockPlugin::GKE_INPUT,
-                StockPlugin::Nvidia if !self.settings.nvidia_config_label => {
-                    StockPlugin::NVIDIA_INPUT
-                }
-                StockPlugin::Rocm => StockPlugin::ROCM_INPUT,
+            let (input, fix) = match plugin {
+                StockPlugin::Gke => (
+                    StockPlugin::GKE_INPUT,
+                    "mount the host's /etc/nvidia into its pod, and drop any -gpu-config".into(),
+                ),
+                StockPlugin::Nvidia if !self.settings.nvidia_config_label => (
+                    StockPlugin::NVIDIA_INPUT,
+                    format!(
+                        "under Helm or the GPU Operator, set `nvidia_config_label`; else run: {}",
+                        patch(NVIDIA_PATCH)
+                    ),
+                ),
+                StockPlugin::Rocm => (StockPlugin::ROCM_INPUT, patch(ROCM_PATCH)),
                 StockPlugin::Nvidia | StockPlugin::Intel => return None,
             };
-            Some(Code::PluginNotPatched.warning(
-                format!("{plugin} runs but does not read {input}, so it does not see the shares"),
-                "mount that input into its pod as docs/plugins.md says",
-            ))
+            let message =
+                format!("{plugin} runs but does not read {input}, so it does not see the shares");
+            Some(Code::PluginNotPatched.warning(message, fix))
         })
     }
 
@@ -114,24 +144,38 @@ impl Node<'_> {
         )
     }
 
-    /// An error only where a plugin is seen that has no way to leave the GPU out.
+    /// An error where the kubelet lists the GPU or, short of its word, where a plugin runs that
+    /// has no way to leave the GPU out.
     fn ignored_but_offered(&self) -> Option<Finding> {
-        let vendor = Some(self.plugin.vendor());
-        let ignored = self.shares.skipped.iter().filter(|it| it.reason == SkipReason::Ignored);
-        let ignored = listed(ignored.filter(|it| it.vendor == vendor).map(|it| it.pci));
-        let offers_all = |process: &&&PluginProcess| match process.plugin {
+        let is_listed = |pci| {
+            let offered = self.usage.offered.as_ref()?;
+            Some(
+                offered
+                    .iter()
+                    .any(|it| it.issuer.is_some() && it.gpu.is_some_and(|gpu| gpu.pci == pci)),
+            )
+        };
+        let ignored = self.shares.skipped.iter().filter(|it| {
+            it.reason == SkipReason::Ignored
+                && it.vendor == Some(self.plugin.vendor())
+                && is_listed(it.pci) != Some(false)
+        });
+        let ignored = listed(ignored.map(|it| it.pci));
+        let offers_all = |process: &&PluginProcess| match process.plugin {
             StockPlugin::Rocm => process.reads_input == Some(false),
             _ => process.id.is_some() && !process.filters_gpus,
         };
-        let (level, plugin, verb) = match self.running.iter().find(offers_all) {
-            _ if ignored.is_empty() => return None,
-            Some(process) => (Level::Error, process.plugin, "offers"),
-            None if self.stock.is_empty() || self.plugin == StockPlugin::Rocm => return None,
-            None => (Level::Warning, self.plugin, "may offer"),
-        };
+        let (level, verb) =
+            match self.usage.offered.is_some() || self.running.iter().any(offers_all) {
+                _ if ignored.is_empty() => return None,
+                true => (Level::Error, "offers"),
+                false if self.stock.is_empty() || self.plugin == StockPlugin::Rocm => return None,
+                false => (Level::Warning, "may offer"),
+            };
+        let plugin = self.running.first().map_or(self.plugin, |process| process.plugin);
         Some(Code::IgnoredGpuOffered.at(
             level,
-            format!("{plugin} finds GPUs by itself, and {verb} the ignored GPU {ignored} too"),
+            format!("{plugin} {verb} GPU {ignored} to pods, although a rule ignores it"),
             format!("hide the GPU from the plugin as docs/plugins.md says; {BUILTIN}"),
         ))
     }

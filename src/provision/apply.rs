@@ -14,8 +14,8 @@ pub struct Applied {
     pub made: Vec<Change>,
     pub failed: BTreeSet<Output>,
     pub findings: Vec<Finding>,
-    /// What the ledger should now hold.
-    pub ledger: Ledger,
+    /// What the ledger should now hold, even if it could not be written. `None` if it is unusable.
+    pub ledger: Option<Ledger>,
 }
 
 /// `known` is what the plan was made from: the stored ledger or, if that is lost, a copy.
@@ -23,7 +23,7 @@ pub fn apply(host: &Host, plan: &Plan, stored: &StoredLedger, known: &Ledger) ->
     discard_drafts(host);
     let mut after = plan.ledger.clone();
     let mut during = known.spanning(&after);
-    if during != Ledger::default() || !plan.changes.is_empty() {
+    if during != Ledger::default() || plan.changes.iter().any(|change| change.after.is_some()) {
         after.folders.extend(missing_system_folders(host, plan));
         during.folders.clone_from(&after.folders);
     }
@@ -48,12 +48,19 @@ pub fn apply(host: &Host, plan: &Plan, stored: &StoredLedger, known: &Ledger) ->
         };
         match parents.and_then(|()| make(host, change)) {
             Ok(()) => applied.made.push(change.clone()),
-            Err(error) => drop(errors.entry(output).or_insert(error)),
+            Err(error) => {
+                errors.entry(output).or_insert(error);
+                // A sync can fail after its rename, and the plugin must still be told.
+                if host.entry(&change.path).is_ok_and(|entry| entry == change.after) {
+                    applied.made.push(change.clone());
+                }
+            }
         }
     }
     applied.failed.extend(errors.keys());
-    applied.ledger = if applied.failed.is_empty() { after } else { during };
-    book.record(&applied.ledger);
+    let ledger = if applied.failed.is_empty() { after } else { during };
+    book.record(&ledger);
+    applied.ledger = stored.is_ok().then_some(ledger);
     applied.findings.extend(book.failure.map(|error| write_failed("ledger", &error)));
     applied.findings.extend(errors.iter().map(|(output, error)| write_failed(output, error)));
     applied

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use crate::model::text::{counted, listed};
-use crate::model::{Allotment, Code, Entry, Finding, ShareId, Tree};
+use crate::model::{Allotment, Code, Entry, Finding, Gpu, ShareId, Tree};
 
 /// The driver keeps these minors for its control nodes.
 const CONTROL_MINORS: RangeInclusive<u32> = 248..=255;
@@ -18,8 +18,11 @@ pub type LinkNames = BTreeMap<u32, ShareId>;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Occupant {
     Ours(PathBuf),
-    /// Someone else's link, and where it ends if that is outside the agent's own links.
-    ForeignLink(Option<PathBuf>),
+    ForeignLink {
+        target: PathBuf,
+        /// The node where it ends, unless the way there leads through the agent's own links.
+        end: Option<PathBuf>,
+    },
     Node,
 }
 
@@ -38,8 +41,20 @@ pub fn is_our_target(target: &Path) -> bool {
     target.as_os_str().as_encoded_bytes().starts_with(b"gpushare/")
 }
 
-fn share_of(target: &Path) -> Option<ShareId> {
+pub fn share_of(target: &Path) -> Option<ShareId> {
     target.parent()?.file_name()?.to_str()?.parse().ok()
+}
+
+fn target(share: ShareId, gpu: &Gpu) -> Option<PathBuf> {
+    Some(share.alias(gpu.nodes.first()?).strip_prefix("/dev").ok()?.into())
+}
+
+pub fn tree(links: &LinkNames, gpus: &[Gpu]) -> Tree {
+    let link = |(&number, &share): (_, &ShareId)| {
+        let gpu = gpus.iter().find(|gpu| gpu.id == share.gpu)?;
+        Some((path(number), Entry::Link(target(share, gpu)?)))
+    };
+    links.iter().filter_map(link).collect()
 }
 
 /// The names in /dev, and the minors that real GPUs may claim.
@@ -49,8 +64,47 @@ pub struct Dev<'a> {
 }
 
 impl Dev<'_> {
-    pub fn our_links(&self) -> Tree {
-        self.ours().map(|(number, target)| (path(number), Entry::Link(target.clone()))).collect()
+    /// Our links and those being adopted, each as it `stands` on the host.
+    pub fn replaceable(&self, stands: &Occupants) -> Tree {
+        let link = |(number, _)| match stands.get(&number)? {
+            Occupant::Ours(target) | Occupant::ForeignLink { target, .. } => {
+                Some((path(number), Entry::Link(target.clone())))
+            }
+            Occupant::Node => None,
+        };
+        self.ours().filter_map(link).collect()
+    }
+
+    pub fn has_own_links(&self) -> bool {
+        self.ours().next().is_some()
+    }
+
+    /// The occupants once each foreign link to one of `gpus` is ours, under the same name. A link
+    /// that would have to give way at once stays foreign while a pod holds it.
+    pub fn adopt<'a>(
+        &self,
+        gpus: impl Iterator<Item = &'a Allotment>,
+        held: &BTreeSet<u32>,
+        names: &LinkNames,
+    ) -> Occupants {
+        let mut occupants = self.occupants.clone();
+        let mut taken: BTreeSet<_> =
+            self.ours().filter_map(|(_, target)| share_of(target)).collect();
+        for allotment in gpus {
+            let mut links = self.foreign_links_to(allotment);
+            links.retain(|number| !(held.contains(number) && self.is_the_drivers(*number)));
+            // Where there are more links than shares, the ones in use are the ones to keep.
+            links.sort_by_key(|number| !held.contains(number));
+            for number in links {
+                let earlier = names.get(&number).copied().filter(|it| it.gpu == allotment.gpu.id);
+                let mut shares =
+                    earlier.into_iter().chain((1..u32::MAX).map(|it| allotment.gpu.id.share(it)));
+                let share = shares.find(|share| taken.insert(*share));
+                let target = share.and_then(|share| target(share, &allotment.gpu));
+                occupants.extend(target.map(|target| (number, Occupant::Ours(target))));
+            }
+        }
+        occupants
     }
 
     fn ours(&self) -> impl Iterator<Item = (u32, &PathBuf)> {
@@ -63,7 +117,7 @@ impl Dev<'_> {
     /// A link from a driver container's node to its own name on the host is no extra name.
     pub fn foreign_links(&self) -> impl Iterator<Item = (u32, Option<&PathBuf>)> {
         let links = self.occupants.iter().filter_map(|(number, occupant)| match occupant {
-            Occupant::ForeignLink(end) => Some((*number, end.as_ref())),
+            Occupant::ForeignLink { end, .. } => Some((*number, end.as_ref())),
             _ => None,
         });
         links.filter(|(link, end)| end.is_none_or(|end| end.file_name() != path(*link).file_name()))
@@ -75,14 +129,17 @@ impl Dev<'_> {
         links.map(|(number, _)| number).collect()
     }
 
+    fn is_the_drivers(&self, number: u32) -> bool {
+        self.reserved.contains(&number) || CONTROL_MINORS.contains(&number)
+    }
+
     fn may_take(&self, number: u32) -> bool {
-        !self.reserved.contains(&number)
-            && !CONTROL_MINORS.contains(&number)
+        !self.is_the_drivers(number)
             && matches!(self.occupants.get(&number), None | Some(Occupant::Ours(_)))
     }
 
     /// The links for `gpus`. The real node is one share, and each foreign link is another.
-    pub fn wanted(&self, gpus: &[&Allotment], names: &mut LinkNames) -> Tree {
+    pub fn wanted(&self, gpus: &[&Allotment], names: &mut LinkNames) -> LinkNames {
         names.extend(self.ours().filter_map(|(number, target)| Some((number, share_of(target)?))));
         names.retain(|number, _| self.may_take(*number));
         let is_standing = |number: &u32| self.occupants.contains_key(number);
@@ -95,11 +152,8 @@ impl Dev<'_> {
         let used: BTreeSet<u32> = names.keys().copied().collect();
         let mut free = (0..u32::MAX).filter(|it| self.may_take(*it) && !used.contains(it));
 
-        let mut tree = Tree::new();
+        let mut links = LinkNames::new();
         for allotment in gpus {
-            let Some(node) = allotment.gpu.nodes.first().and_then(|node| node.file_name()) else {
-                continue;
-            };
             let mut shares: Vec<_> = allotment.share_ids().skip(1).collect();
             shares.sort_by_key(|share| !named.get(share).is_some_and(is_standing));
             shares.truncate(shares.len().saturating_sub(self.foreign_links_to(allotment).len()));
@@ -108,11 +162,10 @@ impl Dev<'_> {
                     break;
                 };
                 names.insert(number, share);
-                let target = Path::new("gpushare/shares").join(share.to_string()).join(node);
-                tree.insert(path(number), Entry::Link(target));
+                links.insert(number, share);
             }
         }
-        tree
+        links
     }
 
     pub fn findings<'a>(&self, gpus: impl Iterator<Item = &'a Allotment>) -> Vec<Finding> {
@@ -125,12 +178,12 @@ impl Dev<'_> {
             if links.len() >= allotment.count as usize {
                 findings.push(Code::ForeignLinks.warning(
                     format!("{found}, so it has more names than the {} wanted", allotment.count),
-                    "remove the extra links once no pod uses them, or raise `shares`",
+                    "stop what makes them, and take them over with --adopt-links; or raise `shares`",
                 ));
             } else if !links.is_empty() {
                 findings.push(Code::ForeignLinks.info(
                     format!("{found}; each is kept and counts as a share"),
-                    "to hand them over, stop what makes them and remove them while no pod uses them",
+                    "stop what makes them, and take them over with --adopt-links",
                 ));
             }
         }
@@ -145,7 +198,7 @@ impl Dev<'_> {
         let stray: Vec<_> = others.iter().filter(|it| it.1.is_none()).map(|it| it.0).collect();
         if !stray.is_empty() {
             findings.push(Code::ForeignLinks.warning(
-                format!("someone else's links lead to no GPU's node: {}", paths(&stray)),
+                format!("someone else's links do not lead straight to a GPU's node, and are not counted: {}", paths(&stray)),
                 "remove them: a plugin that scans /dev offers them to pods",
             ));
         }
@@ -156,7 +209,7 @@ impl Dev<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Gpu, Vendor};
+    use crate::model::Vendor;
 
     fn gpu(minor: u32, count: u32) -> Allotment {
         let (id, node) = (format!("0000-0{minor}-00-0"), format!("/dev/nvidia{minor}"));
@@ -164,9 +217,7 @@ mod tests {
     }
 
     fn numbers(occupants: &Occupants, gpus: &[&Allotment], names: &mut LinkNames) -> Vec<u32> {
-        let tree = Dev { occupants, reserved: &[0, 1].into() }.wanted(gpus, names);
-        let names = tree.keys().map(|path| path.file_name().unwrap().to_str().unwrap());
-        names.map(|name| number(name).unwrap()).collect::<BTreeSet<_>>().into_iter().collect()
+        Dev { occupants, reserved: &[0, 1].into() }.wanted(gpus, names).into_keys().collect()
     }
 
     #[test]
@@ -186,7 +237,8 @@ mod tests {
     #[test]
     fn a_link_that_someone_overwrote_is_not_made_again_elsewhere() {
         let ours = Occupant::Ours("gpushare/shares/0000-00-00-0-s2/nvidia0".into());
-        let occupants = [(2, Occupant::ForeignLink(Some(path(0)))), (3, ours)].into();
+        let occupants =
+            [(2, Occupant::ForeignLink { target: path(0), end: Some(path(0)) }), (3, ours)].into();
         assert_eq!(numbers(&occupants, &[&gpu(0, 3)], &mut LinkNames::new()), [3]);
     }
 }

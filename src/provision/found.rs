@@ -1,11 +1,12 @@
 //! Reading what stands at each of the agent's outputs.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::fanout::{self, Occupant, Occupants};
-use super::{aliases, labels, ledger, rocm};
+use super::fanout::{self, LinkNames, Occupant, Occupants};
+use super::{aliases, labels, ledger, nvidia, rocm};
 use crate::host::{Host, Result};
-use crate::model::{Entry, StockPlugin, Tree};
+use crate::model::{DevNames, Entry, ShareId, StockPlugin, Tree};
 
 /// The single files that the agent keeps up.
 pub const FILES: [&str; 4] =
@@ -15,7 +16,7 @@ pub const FILES: [&str; 4] =
 pub fn own_folders(host: &Host, limit: usize) -> Vec<PathBuf> {
     let view = Path::new(StockPlugin::ROCM_INPUT);
     let mut folders = vec![aliases::TOP.into(), view.into()];
-    for parent in [aliases::SHARES.into(), view.join(rocm::ENTRIES)] {
+    for parent in [ShareId::FOLDERS.into(), view.join(rocm::ENTRIES)] {
         let paths =
             host.list(&parent).unwrap_or_default().into_iter().map(|name| parent.join(name));
         let is_folder = |path: &PathBuf| matches!(host.entry(path), Ok(Some(Entry::Folder)));
@@ -50,6 +51,51 @@ impl Found {
             boot_id: boot_id.ok().flatten().unwrap_or_default(),
         }
     }
+
+    /// `remembered` still names the share of a link that someone has deleted.
+    pub fn dev_names(&self, remembered: &LinkNames) -> DevNames {
+        let mut names = DevNames {
+            own_links: remembered.clone(),
+            aliases: self.alias_shares(),
+            ..DevNames::default()
+        };
+        for (&number, occupant) in self.nvidia_names.iter().flatten() {
+            match occupant {
+                Occupant::Ours(target) => {
+                    names.own_links.extend(fanout::share_of(target).map(|it| (number, it)))
+                }
+                Occupant::ForeignLink { end, .. } => {
+                    names.foreign_links.extend(end.clone().map(|it| (number, it)))
+                }
+                Occupant::Node => drop(names.own_links.remove(&number)),
+            }
+        }
+        names
+    }
+
+    pub fn nvidia_links(&self) -> usize {
+        let occupants = self.nvidia_names.iter().flatten();
+        occupants
+            .filter(|(number, occupant)| match occupant {
+                Occupant::ForeignLink { end: Some(end), .. } => {
+                    end.file_name() != fanout::path(**number).file_name()
+                }
+                other => **other != Occupant::Node,
+            })
+            .count()
+    }
+
+    pub(super) fn alias_shares(&self) -> BTreeSet<ShareId> {
+        let paths = self.aliases.iter().flat_map(Tree::keys);
+        let folders = paths.filter(|path| path.parent() == Some(ShareId::FOLDERS.as_ref()));
+        folders.filter_map(|folder| folder.file_name()?.to_str()?.parse().ok()).collect()
+    }
+
+    /// Whether a file stands that is only ever written after a ledger.
+    pub fn implies_a_ledger(&self) -> bool {
+        let is = |found: &Result<Option<Entry>>, ours: fn(&str) -> bool| matches!(found, Ok(Some(Entry::File(content))) if str::from_utf8(content).is_ok_and(ours));
+        is(&self.labels, labels::is_ours) || is(&self.nvidia_config, nvidia::is_ours)
+    }
 }
 
 fn nvidia_names(host: &Host) -> Result<Occupants> {
@@ -58,7 +104,9 @@ fn nvidia_names(host: &Host) -> Result<Occupants> {
         let occupant = match host.entry(fanout::path(number))? {
             None => continue,
             Some(Entry::Link(target)) if fanout::is_our_target(&target) => Occupant::Ours(target),
-            Some(Entry::Link(target)) => Occupant::ForeignLink(end_of(host, &target)),
+            Some(Entry::Link(target)) => {
+                Occupant::ForeignLink { end: end_of(host, &target), target }
+            }
             Some(_) => Occupant::Node,
         };
         occupants.insert(number, occupant);

@@ -23,6 +23,12 @@ pub struct Outcome {
     pub finding: Option<Finding>,
 }
 
+impl Outcome {
+    pub fn entry(&self) -> Option<Entry> {
+        self.content.clone().map(|text| Entry::File(text.into()))
+    }
+}
+
 /// `count` is `None` to take our keys out. An error means that the file must stay as it is.
 pub fn wanted(
     found: Option<&Entry>,

@@ -42,6 +42,13 @@ impl Sharing {
         }
     }
 
+    /// How many ids the plugin makes of each GPU, or `None` if it leaves them whole.
+    pub fn replicas(&self) -> Option<u32> {
+        let Self { strategy, clients, .. } = self.effective();
+        let is_known = matches!(strategy.as_str(), TIME_SHARING | "mps");
+        clients.try_into().ok().filter(|clients| is_known && *clients > 0)
+    }
+
     pub fn describe(&self) -> String {
         let Self { strategy, clients, .. } = self.effective();
         format!("strategy {strategy:?}, {clients} clients")

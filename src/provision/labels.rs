@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use strum::VariantArray;
 
-use super::nvidia::CONFIG_MAP_COUNTS;
-use crate::model::{Allotment, Code, Finding, Replicas, Shares, Vendor};
+use crate::model::{Allotment, Shares, Vendor};
 
 pub const FILE: &str = "/etc/kubernetes/node-feature-discovery/features.d/gpushare";
 const PREFIX: &str = "gpushare.io/";
@@ -14,7 +13,7 @@ const MAX_VALUE_LENGTH: usize = 63;
 
 pub type Labels = BTreeMap<String, String>;
 
-pub fn wanted(shares: &Shares, nvidia_config_label: bool) -> (Labels, Option<Finding>) {
+pub(super) fn of_gpus(shares: &Shares) -> Labels {
     let mut labels = Labels::new();
     for &vendor in Vendor::VARIANTS {
         let gpus: Vec<_> = shares.healthy_of(vendor).collect();
@@ -25,21 +24,17 @@ pub fn wanted(shares: &Shares, nvidia_config_label: bool) -> (Labels, Option<Fin
             labels.extend(known.map(|(name, value)| (format!("{PREFIX}{vendor}.{name}"), value)));
         }
     }
-    let mut finding = None;
-    if let (true, Replicas::Each(count)) = (nvidia_config_label, shares.nvidia_replicas) {
-        // A label that names a missing entry would leave the node without any GPUs.
-        if CONFIG_MAP_COUNTS.contains(&count) {
-            labels.insert(NVIDIA_CONFIG.into(), format!("gpushare-{count}"));
-        } else {
-            finding = Some(Code::LabelCountUnlisted.warning(
-                format!(
-                    "the ConfigMap has no entry for {count} shares, so {NVIDIA_CONFIG} is unset"
-                ),
-                format!("use one of these counts: {CONFIG_MAP_COUNTS:?}"),
-            ));
-        }
-    }
-    (labels, finding)
+    labels
+}
+
+/// The label that picks the ConfigMap's entry for `count`.
+pub(super) fn nvidia_config(count: u32) -> (String, String) {
+    (NVIDIA_CONFIG.into(), format!("gpushare-{count}"))
+}
+
+pub(super) fn nvidia_config_in(file: &str) -> Option<u32> {
+    file.lines()
+        .find_map(|line| line.strip_prefix(NVIDIA_CONFIG)?.strip_prefix("=gpushare-")?.parse().ok())
 }
 
 fn of_vendor(gpus: &[&Allotment]) -> [(&'static str, Option<String>); 6] {
@@ -83,9 +78,8 @@ pub fn for_kubelet(labels: &Labels) -> String {
 
 /// Whether a file holds nothing but our labels, and so is ours even if the ledger is lost.
 pub(super) fn is_ours(content: &str) -> bool {
-    let config = format!("{NVIDIA_CONFIG}=gpushare-");
     !content.is_empty()
-        && content.lines().all(|it| it.starts_with(PREFIX) || it.starts_with(&config))
+        && content.lines().all(|it| it.starts_with(PREFIX) || nvidia_config_in(it).is_some())
 }
 
 #[cfg(test)]

@@ -40,7 +40,7 @@ impl Ledger {
             Code::LedgerUnusable.error(message, fix)
         };
         let garbled = |error: serde_json::Error| {
-            let fix = "restore it from a backup, or move it away and run once with --force";
+            let fix = "move it away: the agent then writes it anew from the copy that it keeps until the next boot";
             unusable(format!("the ledger {FILE} is garbled ({error})"), fix)
         };
         let content = host.own_file(FILE).map_err(|it| unusable(it.to_string(), &it.fix()))?;
@@ -57,6 +57,20 @@ impl Ledger {
             ));
         }
         serde_json::from_value(any.content).map(Some).map_err(garbled)
+    }
+
+    /// The finding for a ledger that should be there and is not. `copy` is this boot's.
+    pub fn lost(copy: &Self) -> Finding {
+        let (outcome, fix) = match *copy == Self::default() {
+            false => {
+                ("the copy from earlier in this boot takes its place", "find out what deletes it")
+            }
+            true => (
+                "the agent knows its own files without it, but not what gpu_config.json first held",
+                "if the sharing keys in that file are the agent's, take them out by hand",
+            ),
+        };
+        Code::LedgerLost.warning(format!("the ledger {FILE} is missing; {outcome}"), fix)
     }
 
     pub fn save(&self, host: &Host) -> host::Result<()> {

@@ -18,10 +18,14 @@ pub fn config(replicas: u32) -> String {
     }
 }
 
+/// The count in a file that [`config`] made.
+pub fn replicas(content: &str) -> u32 {
+    content.split_whitespace().last().and_then(|word| word.parse().ok()).unwrap_or(1)
+}
+
 /// Whether the agent could have written `content`, and so owns it even if the ledger is lost.
 pub fn is_ours(content: &str) -> bool {
-    let replicas = content.split_whitespace().last().and_then(|word| word.parse().ok());
-    content == config(replicas.unwrap_or(1))
+    content == config(replicas(content))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::model::{Entry, Gpu, StockPlugin, Tree};
+use crate::model::{Entry, Gpu, MAX_SHARES_PER_GPU, StockPlugin, Tree};
 
 pub const ENTRIES: &str = "amdgpu/drivers/pci:amdgpu";
 /// What the plugin reads of a partition, besides its `drm` folder.
@@ -31,21 +31,41 @@ pub fn view(gpus: &[(&Gpu, u32)], boot_id: &str) -> Tree {
     tree
 }
 
+/// How many shares of `gpu` a standing view offers.
+pub fn count_in(view: &Tree, gpu: &Gpu) -> u32 {
+    let folder = Path::new(StockPlugin::ROCM_INPUT).join(ENTRIES);
+    let has_card = view.contains_key(&folder.join(card_name(gpu)));
+    let start = folder.join(format!("{}-share", base_name(gpu)));
+    let indexes = view
+        .range(start.clone()..)
+        .map_while(|(path, _)| path.to_str()?.strip_prefix(start.to_str()?));
+    let highest = indexes.filter_map(|index| index.parse::<u32>().ok()).max();
+    highest.map_or(has_card.into(), |index| index.saturating_add(1).min(MAX_SHARES_PER_GPU))
+}
+
+/// The plugin wants four hex digits and a colon, which a wider PCI domain lacks.
+fn card_name(gpu: &Gpu) -> String {
+    format!("{}{}", if gpu.id.pci.domain > 0xffff { "0000:" } else { "" }, gpu.id.pci)
+}
+
+fn base_name(gpu: &Gpu) -> String {
+    match gpu.partition_folder.as_deref().and_then(Path::file_name) {
+        Some(device) => format!("{}-{}", card_name(gpu), device.display()),
+        None => card_name(gpu),
+    }
+}
+
 fn entries(folder: &Path, gpu: &Gpu, count: u32) -> Vec<(PathBuf, Entry)> {
-    // The plugin wants four hex digits and a colon, which a wider PCI domain lacks.
-    let name = format!("{}{}", if gpu.id.pci.domain > 0xffff { "0000:" } else { "" }, gpu.id.pci);
+    let name = base_name(gpu);
+    let share = |index| folder.join(format!("{name}-share{index}"));
     let Some(partition) = &gpu.partition_folder else {
-        let names = (1..count).map(|share| format!("{name}-share{share}")).chain([name.clone()]);
-        return names
-            .map(|name| (folder.join(name), Entry::Link(gpu.pci_folder.clone())))
-            .collect();
+        let paths = (1..count).map(share).chain([folder.join(&name)]);
+        return paths.map(|path| (path, Entry::Link(gpu.pci_folder.clone()))).collect();
     };
-    let device = partition.file_name().unwrap_or_default().to_string_lossy();
     // The plugin finds `amdgpu_xcp_N` by itself, but not the `amdgpu_xcp.N` of other kernels.
-    let first = u32::from(device.starts_with("amdgpu_xcp_"));
+    let first = u32::from(name.contains("amdgpu_xcp_"));
     let mut entries = Vec::new();
-    for share in first..count {
-        let entry = folder.join(format!("{name}-{device}-share{share}"));
+    for entry in (first..count).map(share) {
         entries.push((entry.join("drm"), Entry::Link(partition.join("drm"))));
         entries
             .extend(PARENTS_FILES.map(|it| (entry.join(it), Entry::Link(gpu.pci_folder.join(it)))));

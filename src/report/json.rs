@@ -2,22 +2,40 @@
 
 use serde_json::{Value, json};
 
-use crate::model::{Allotment, Change, Entry, Snapshot};
+use crate::model::{Allotment, Change, Check, Entry, Holder, Snapshot, Usage};
 
-/// `changes` is the plan of a dry run.
-pub fn json(snapshot: &Snapshot, changes: Option<&[Change]>) -> String {
-    let mut report = json!({
-        "gpus": snapshot.shares.allotments.iter().map(gpu).collect::<Value>(),
-        "skipped": snapshot.shares.skipped,
-        "findings": snapshot.findings,
-    });
-    if let (Some(changes), Some(report)) = (changes, report.as_object_mut()) {
-        report.insert("changes".into(), changes.iter().map(change).collect());
-    }
-    format!("{report:#}\n")
+pub fn json(snapshot: &Snapshot) -> String {
+    with(snapshot, None)
 }
 
-fn gpu(allotment: &Allotment) -> Value {
+pub fn json_with_changes(snapshot: &Snapshot, changes: &[Change]) -> String {
+    with(snapshot, Some(("changes", changes.iter().map(change).collect())))
+}
+
+pub fn json_with_checks(snapshot: &Snapshot, checks: &[Check]) -> String {
+    with(snapshot, Some(("checks", json!(checks))))
+}
+
+fn with(snapshot: &Snapshot, extra: Option<(&str, Value)>) -> String {
+    let gpus = snapshot.shares.allotments.iter().map(|allotment| gpu(allotment, &snapshot.usage));
+    let common = [
+        ("gpus", gpus.collect()),
+        ("skipped", json!(snapshot.shares.skipped)),
+        ("findings", json!(snapshot.findings)),
+    ];
+    format!("{:#}\n", common.into_iter().chain(extra).collect::<Value>())
+}
+
+fn holder(holder: &Holder) -> Value {
+    json!({
+        "namespace": holder.container.namespace,
+        "pod": holder.container.pod,
+        "container": holder.container.name,
+        "share": holder.share(),
+    })
+}
+
+fn gpu(allotment: &Allotment, usage: &Usage) -> Value {
     let gpu = &allotment.gpu;
     json!({
         "id": gpu.id,
@@ -33,10 +51,9 @@ fn gpu(allotment: &Allotment) -> Value {
         "healthy": allotment.healthy,
         "shares": allotment.count,
         "advertise": allotment.advertise,
-        "resource": allotment.resource(),
-        // Only the kubelet knows these two, and the agent does not ask it.
-        "advertised": null,
-        "holders": null,
+        "resource": usage.resource(gpu).map(Into::into).or(allotment.resource()),
+        "advertised": usage.advertised(gpu),
+        "holders": usage.holders_of(gpu).map(|all| all.into_iter().map(holder).collect::<Value>()),
     })
 }
 

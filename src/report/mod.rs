@@ -1,9 +1,11 @@
-//! Results as text and as JSON. Pure.
+//! Results as text, JSON and metrics. Pure.
 
 mod diff;
 mod json;
+mod metrics;
 mod text;
 
 pub use diff::diff;
-pub use json::json;
-pub use text::{findings, headline, status, work_lines};
+pub use json::{json, json_with_changes, json_with_checks};
+pub use metrics::{Counts, metrics};
+pub use text::{checks, findings, headline, status, work_lines};

@@ -1,7 +1,7 @@
 //! Reports for a person at a terminal.
 
 use crate::model::text::{counted, printable, size};
-use crate::model::{Allotment, Finding, Output, Snapshot, Tally, Work};
+use crate::model::{Allotment, Check, Finding, Output, Snapshot, Tally, Usage, Work};
 
 /// `16 shares on 1 GPU`.
 pub fn headline(snapshot: &Snapshot) -> String {
@@ -16,7 +16,7 @@ pub fn headline(snapshot: &Snapshot) -> String {
     line
 }
 
-/// The GPUs and the devices passed over.
+/// The GPUs, the containers on them, and the devices passed over.
 pub fn status(snapshot: &Snapshot) -> String {
     let shares = &snapshot.shares;
     let mut text = headline(snapshot) + ".";
@@ -24,8 +24,16 @@ pub fn status(snapshot: &Snapshot) -> String {
         text += " Shares are counted, not enforced: they isolate neither memory nor faults.";
     }
     text += "\n";
-    let heading = ["GPU", "VENDOR", "MODEL", "MEMORY", "SHARES", "MODE", "NODES"];
-    text += &table(heading, shares.allotments.iter().map(gpu_row));
+    let heading =
+        ["GPU", "VENDOR", "MODEL", "MEMORY", "WANTED", "ADVERTISED", "IN USE", "MODE", "NODES"];
+    text += &table(heading, shares.allotments.iter().map(|it| gpu_row(it, &snapshot.usage)));
+    let holders = snapshot.usage.holders.iter().filter(|_| snapshot.usage.is_current).map(|it| {
+        let gpu = it.device.gpu.map_or("?".into(), |gpu| gpu.to_string());
+        [gpu, it.pod(), it.container.name.clone(), it.share()]
+    });
+    let mut holders: Vec<_> = holders.collect();
+    holders.sort();
+    text += &table(["GPU", "POD", "CONTAINER", "SHARE"], holders.into_iter());
     let skipped = shares
         .skipped
         .iter()
@@ -33,7 +41,13 @@ pub fn status(snapshot: &Snapshot) -> String {
     text + &table(["SKIPPED", "REASON", ""], skipped)
 }
 
-fn gpu_row(allotment: &Allotment) -> [String; 7] {
+pub fn checks(checks: &[Check]) -> String {
+    let rows = checks.iter().map(|it| [it.step.into(), it.verdict.to_string(), it.detail.clone()]);
+    table(["STEP", "RESULT", ""], rows)
+}
+
+fn gpu_row(allotment: &Allotment, usage: &Usage) -> [String; 9] {
+    let known = |count: Option<usize>| count.map_or("?".into(), |count| count.to_string());
     let gpu = &allotment.gpu;
     let nodes: Vec<_> = gpu.nodes.iter().map(|node| node.to_string_lossy()).collect();
     [
@@ -46,6 +60,8 @@ fn gpu_row(allotment: &Allotment) -> [String; 7] {
             gpu.memory_bytes.map_or("?".into(), size)
         },
         allotment.count.to_string(),
+        known(usage.advertised(gpu)),
+        known(usage.in_use(gpu)),
         allotment.advertise.to_string(),
         if allotment.healthy { nodes.join(" ") } else { "UNHEALTHY: the GPU is gone".into() },
     ]
@@ -101,7 +117,8 @@ fn tell(output: Output, &Tally { added, changed, removed }: &Tally) -> String {
         parts.iter().filter(|it| it.0 > 0).map(|(n, verb)| format!("{n} {verb}")).collect();
     match parts.is_empty() {
         true => "folders only".into(),
-        false if is_one_file && added + changed > 0 => "written".into(),
+        false if is_one_file && added > 0 => "written".into(),
+        false if is_one_file && changed > 0 => "changed".into(),
         false if is_one_file => "removed".into(),
         false => parts.join(", "),
     }

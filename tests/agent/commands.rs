@@ -14,7 +14,7 @@ fn bad_usage_exits_2_and_changes_nothing() {
         "--wait 1m",
         "--once --wait soon",
         "--once status",
-        "--force clean",
+        "--adopt-links clean",
         "--output xml",
     ] {
         assert_eq!(host.run(arguments).status, Some(2), "{arguments}");

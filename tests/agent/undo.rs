@@ -4,7 +4,9 @@ use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
 
 use crate::hosts::{Card, Host};
-use crate::support::{CONFIG, GKE_CONFIG, LABELS, LEDGER, NVIDIA_CONFIG, SHARES, radeon, t4};
+use crate::support::{
+    CONFIG, GKE_CONFIG, LABELS, LEDGER, NVIDIA_CONFIG, ROCM_ENTRIES, Run, SHARES, radeon, t4,
+};
 
 fn mixed_host() -> Host {
     Host::with(&[
@@ -86,46 +88,84 @@ fn someone_elses_file_at_one_of_our_paths_is_never_replaced_or_removed() {
     }
 }
 
-#[test]
-fn a_link_at_one_of_our_paths_leads_no_write_or_delete_elsewhere() {
-    let folders = [
-        "/dev/gpushare",
-        SHARES,
-        "/run/gpushare",
-        "/var/lib/gpushare",
-        "/var/lib/gpushare/plugins/rocm",
-    ];
-    let files = [
-        LABELS,
-        LEDGER,
-        NVIDIA_CONFIG,
-        GKE_CONFIG,
-        "/run/gpushare/lock",
-        "/run/gpushare/memory.json",
-    ];
-    for (path, target) in
-        (folders.map(|it| (it, "")).into_iter()).chain(files.map(|it| (it, "precious")))
-    {
-        let (host, outside) = (mixed_host().on_gke(), Host::empty());
-        outside.write("/precious", "{}");
-        let before = outside.stamps();
-        host.link(path, outside.path(target));
-        for command in ["--once", "clean"] {
-            assert!(matches!(host.run(command).status, Some(0 | 1)), "{path}");
-            assert_eq!(outside.stamps(), before, "{path}");
+const OWN_FOLDERS: [&str; 9] = [
+    "/dev/gpushare",
+    SHARES,
+    "/dev/gpushare/shares/0000-00-04-0-s1",
+    "/run/gpushare",
+    "/var/lib/gpushare",
+    "/var/lib/gpushare/plugins",
+    "/var/lib/gpushare/plugins/nvidia",
+    "/var/lib/gpushare/plugins/rocm",
+    ROCM_ENTRIES,
+];
+const OWN_FILES: [&str; 9] = [
+    LABELS,
+    LEDGER,
+    NVIDIA_CONFIG,
+    GKE_CONFIG,
+    "/etc/nvidia/.gpushare-draft",
+    "/run/gpushare/lock",
+    "/run/gpushare/memory.json",
+    "/var/lib/gpushare/.gpushare-draft",
+    "/var/lib/gpushare/plugins/rocm/boot_id",
+];
+
+/// Plants something at each path, before and after a first pass, and runs the commands over it.
+fn with_planted(paths: &[&str], plant: impl Fn(&Host, &str), check: impl Fn(&Host, &str)) {
+    for (path, earlier) in paths.iter().flat_map(|path| [(path, "check"), (path, "--once")]) {
+        let host = mixed_host().on_gke();
+        host.ok(earlier);
+        host.remove(path);
+        plant(&host, path);
+        for command in ["--once --shares 2", "doctor", "clean"] {
+            assert!(matches!(host.run(command).status, Some(0 | 1 | 78)), "{path}");
+            check(&host, path);
         }
     }
 }
 
 #[test]
-fn a_fifo_at_a_path_that_is_read_hangs_nothing() {
-    for path in
-        [LABELS, LEDGER, GKE_CONFIG, CONFIG, "/run/gpushare/memory.json", &t4().information_file()]
-    {
+fn a_link_at_one_of_our_paths_leads_no_write_or_delete_elsewhere() {
+    // Beside /dev, /etc and so on, so that a relative link gets there in or outside the root.
+    let plant = |host: &Host, path: &str, target: &str| {
+        host.write("/theirs/config.yaml", "{}");
+        host.link(path, "../".repeat(path.matches('/').count() - 1) + target);
+    };
+    let check = |host: &Host, path: &str| {
+        assert_eq!(host.names("/theirs"), ["config.yaml"], "{path}");
+        assert_eq!(host.read("/theirs/config.yaml").unwrap(), "{}", "{path}");
+    };
+    with_planted(&OWN_FOLDERS, |host, path| plant(host, path, "theirs"), check);
+    with_planted(&OWN_FILES, |host, path| plant(host, path, "theirs/config.yaml"), check);
+    with_planted(&OWN_FILES, |host, path| plant(host, path, "theirs/new"), check);
+}
+
+#[test]
+fn a_fifo_at_any_path_hangs_nothing() {
+    let information = t4().information_file();
+    let read =
+        [CONFIG, &information, "/dev/nvidia1", "/var/lib/kubelet/pod-resources/kubelet.sock"];
+    let paths = [&OWN_FOLDERS[..], &OWN_FILES, &read].concat();
+    with_planted(&paths, |host, path| mkfifo(&host.place(path), Mode::S_IRWXU).unwrap(), |_, _| {});
+}
+
+#[test]
+fn nothing_that_it_makes_opens_a_gpu_or_can_be_changed_by_a_user() {
+    for umask in ["000", "077"] {
         let host = mixed_host().on_gke();
-        host.remove(path);
-        mkfifo(&host.place(path), Mode::S_IRWXU).unwrap();
-        assert!(matches!(host.run("--once").status, Some(0 | 1 | 78)), "{path}");
+        let before = host.contents();
+        let script = format!("umask {umask} && exec \"$0\" \"$@\"");
+        assert_eq!(Run::of(host.wrapped("sh", &["-c", &script], "--once")).status, Some(0));
+        for (path, content) in host.contents() {
+            let mode = content.split(' ').next().unwrap();
+            match before.get(&path) {
+                Some(earlier) => assert_eq!(*earlier, content, "{path:?}"),
+                None if path.ends_with("lock") => assert_eq!(mode, "100600"),
+                // A link, which grants nothing, a plain file or a folder. Never a device node.
+                None => assert!(["120777", "100644", "40755"].contains(&mode), "{path:?}: {mode}"),
+            }
+        }
     }
 }
 

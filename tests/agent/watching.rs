@@ -1,23 +1,12 @@
 //! The agent that stays, and what wakes it.
 
-use std::os::fd::AsRawFd;
-
-use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
-use nix::sys::socket::{
-    AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sendto, socket,
-};
 
 use crate::hosts::{Card, Host};
 use crate::support::{
     CONFIG, Daemon, GKE_CONFIG, LABELS, LEDGER, NVIDIA_CONFIG, ROCM_ENTRIES, SHARES, eventually,
-    radeon, skip, t4,
+    radeon, reaches, t4,
 };
-
-#[track_caller]
-fn reaches(host: &Host, shares: usize) {
-    eventually(&format!("{shares} shares"), || host.names(SHARES).len() == shares);
-}
 
 #[test]
 fn drivers_that_arrive_later_are_noticed_and_a_stop_changes_nothing() {
@@ -149,37 +138,4 @@ fn a_burst_is_folded_into_few_passes() {
     agent.logs("199 added");
     eventually("the links are back", || agent.log().matches("links: 199 added").count() == 2);
     assert!(agent.passes() - before < 20, "{}", agent.log());
-}
-
-/// Has the kernel broadcast an event, in this thread's network namespace.
-fn send_uevent(action: &str, path: &str, subsystem: &str) {
-    let body = format!("{action}@{path}\0ACTION={action}\0DEVPATH={path}\0SUBSYSTEM={subsystem}\0");
-    let (length, kind, request) = (16 + body.len() as u32, 16_u16, 1_u16);
-    let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &request.to_ne_bytes(), &[0; 8]];
-    let protocol = SockProtocol::NetlinkKObjectUEvent;
-    let socket =
-        socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol).unwrap();
-    let message = [&header.concat(), body.as_bytes()].concat();
-    sendto(socket.as_raw_fd(), &message, &NetlinkAddr::new(0, 0), MsgFlags::empty()).unwrap();
-}
-
-#[test]
-fn a_uevent_wakes_it_even_in_a_storm_of_others() {
-    // Made-up events must never reach this machine's own udevd.
-    if unshare(CloneFlags::CLONE_NEWNET).is_err() {
-        return skip("a private network namespace needs root");
-    }
-    let host = Host::with(&[&t4()]);
-    let agent = Daemon::start(&host, "");
-    agent.resync();
-    t4().unplug(&host);
-    (0..5000).for_each(|_| send_uevent("add", "/devices/virtual/net/veth0", "net"));
-    send_uevent("remove", "/devices/pci0000:00/0000:00:04.0", "pci");
-    reaches(&host, 0);
-
-    t4().arrive(&host);
-    send_uevent("bind", "/devices/pci0000:00/0000:00:04.0", "pci");
-    reaches(&host, 4);
-    agent.logs("uevent: bind /devices/pci0000:00/0000:00:04.0");
-    assert!(!agent.log().contains("veth0"));
 }

@@ -127,7 +127,8 @@ impl Host {
     /// Every entry with its mode and its content or target.
     pub fn contents(&self) -> BTreeMap<PathBuf, String> {
         self.describe(|path, found| {
-            let content = found.is_file().then(|| fs::read(path).unwrap());
+            let content =
+                found.is_file().then(|| fs::read(path).unwrap().escape_ascii().to_string());
             format!("{:o} {:?} {content:?}", found.mode(), fs::read_link(path).ok())
         })
     }

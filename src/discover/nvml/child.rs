@@ -8,10 +8,11 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nvml_wrapper::Nvml;
+use nvml_wrapper::enum_wrappers::device::ComputeMode as Mode;
 use nvml_wrapper::error::NvmlError;
 
 use super::Answer;
-use crate::model::PciAddress;
+use crate::model::{ComputeMode, PciAddress};
 
 /// Errors are in words, for a finding.
 pub type Reply = Result<BTreeMap<PciAddress, Result<Answer, String>>, String>;
@@ -45,7 +46,12 @@ fn ask(nvml: &Nvml, pci: PciAddress) -> Result<Answer, NvmlError> {
         Err(error) => return Err(error),
     };
     let (model, uuid, minor) = (gpu.name().ok(), gpu.uuid().ok(), gpu.minor_number().ok());
-    Ok(Answer { model, uuid, minor, memory_bytes })
+    let compute_mode = gpu.compute_mode().ok().map(|mode| match mode {
+        Mode::Default => ComputeMode::Default,
+        Mode::ExclusiveThread | Mode::ExclusiveProcess => ComputeMode::Exclusive,
+        Mode::Prohibited => ComputeMode::Prohibited,
+    });
+    Ok(Answer { model, uuid, minor, memory_bytes, compute_mode })
 }
 
 fn describe(error: NvmlError) -> String {

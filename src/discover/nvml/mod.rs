@@ -17,7 +17,9 @@ use super::nvidia::find_node;
 use super::recall::Binding;
 use crate::host::Host;
 use crate::model::text::listed;
-use crate::model::{Code, Finding, Inventory, PciAddress, SkipReason, Skipped, Vendor};
+use crate::model::{
+    Code, ComputeMode, Finding, Inventory, PciAddress, SkipReason, Skipped, Vendor,
+};
 
 /// What NVML says of one GPU.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +28,7 @@ pub struct Answer {
     pub uuid: Option<String>,
     pub minor: Option<u32>,
     pub memory_bytes: Option<u64>,
+    pub compute_mode: Option<ComputeMode>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +93,14 @@ fn unavailable(cause: &str, gpus: &[(PciAddress, &Binding)]) -> Finding {
 }
 
 impl Recall {
+    /// The compute mode can change at any time, so `doctor` does not go by an old answer.
+    pub fn doubt_nvml(&mut self) {
+        for binding in self.bindings.values_mut() {
+            binding.nvml_state = State::Unasked;
+            binding.nvml.iter_mut().for_each(|answer| answer.compute_mode = None);
+        }
+    }
+
     /// Takes in NVML's answers, but for a GPU that was bound anew while the child ran.
     pub fn learn(&mut self, outcome: Outcome) {
         for (pci, stamps, result) in outcome.0 {

@@ -1,21 +1,22 @@
 /* Stands in for libnvidia-ml.so.1. Every GPU has 15 GiB.
  *
- * FAKE_NVML names a file whose first word says what init does: ok, fail, crash or hang.
+ * FAKE_NVML names a file whose first word says what it does: ok, exclusive, fail, crash or hang.
  * Each init adds its process id to that file, on a line of its own. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, VERSION_MISMATCH = 18 };
+enum { SUCCESS = 0, EXCLUSIVE_PROCESS = 3, VERSION_MISMATCH = 18 };
 
 struct memory {
     unsigned version;
     unsigned long long total, reserved, free, used;
 };
 
+static char mode[16];
+
 int nvmlInit_v2(void) {
-    char mode[16] = "";
     FILE *file = fopen(getenv("FAKE_NVML"), "a+");
     if (!file || fscanf(file, "%15s", mode) != 1) abort();
     fseek(file, 0, SEEK_END);
@@ -46,5 +47,11 @@ int nvmlDeviceGetUUID(void *gpu, char *uuid, unsigned size) {
 int nvmlDeviceGetMemoryInfo_v2(void *gpu, struct memory *memory) {
     (void)gpu;
     memory->total = 15ULL << 30;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetComputeMode(void *gpu, int *compute_mode) {
+    (void)gpu;
+    *compute_mode = strcmp(mode, "exclusive") ? 0 : EXCLUSIVE_PROCESS;
     return SUCCESS;
 }

@@ -1,10 +1,11 @@
 //! Stand-ins for NVML and for the stock plugins, built from `tests/agent/c`.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use crate::hosts::Host;
 
@@ -52,22 +53,31 @@ pub struct Plugin(Child);
 impl Plugin {
     /// Has no socket until the driver is there, and is then found by its executable's name.
     pub fn gke(host: &Host, socket: Option<&str>) -> Self {
-        static PROGRAM: LazyLock<PathBuf> =
-            LazyLock::new(|| compile("plugin.c", "nvidia-gpu-device-plugin", &[]));
-        let plugin = Self::start(host, Command::new(&*PROGRAM), socket);
+        Self::visible(host, Self::program("nvidia-gpu-device-plugin"), socket)
+    }
+
+    /// Any other process that the agent looks for by its executable's name.
+    pub fn named(host: &Host, name: &'static str, arguments: &[&str]) -> Self {
+        let mut command = Self::program(name);
+        command.args(arguments);
+        Self::visible(host, command, None)
+    }
+
+    fn visible(host: &Host, command: Command, socket: Option<&str>) -> Self {
+        let plugin = Self::start(host, command, socket);
         host.link(&plugin.proc(""), plugin.proc(""));
         plugin
     }
 
     pub fn nvidia(host: &Host, config_file: Option<&Path>) -> Self {
-        let mut command = Self::unnamed();
+        let mut command = Self::program("plugin");
         command.envs(config_file.map(|file| ("CONFIG_FILE", file)));
         Self::start(host, command, Some("nvidia-gpu.sock"))
     }
 
     /// The host's /proc shows it in a container, in which the agent's view is mounted or not.
     pub fn rocm(host: &Host, has_view: bool) -> Self {
-        let plugin = Self::start(host, Self::unnamed(), Some("amd.com_gpu"));
+        let plugin = Self::start(host, Self::program("plugin"), Some("amd.com_gpu"));
         host.link(&plugin.proc("/stat"), plugin.proc("/stat"));
         host.folder(&plugin.proc("/root/sys/module/amdgpu/drivers"));
         if has_view {
@@ -78,14 +88,16 @@ impl Plugin {
     }
 
     pub fn intel(host: &Host, arguments: &[&str]) -> Self {
-        let mut command = Self::unnamed();
+        let mut command = Self::program("plugin");
         command.args(arguments);
         Self::start(host, command, Some("gpu.intel.com-i915.sock"))
     }
 
-    fn unnamed() -> Command {
-        static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| compile("plugin.c", "plugin", &[]));
-        Command::new(&*PROGRAM)
+    fn program(name: &'static str) -> Command {
+        static PROGRAMS: Mutex<BTreeMap<&str, PathBuf>> = Mutex::new(BTreeMap::new());
+        Command::new(
+            PROGRAMS.lock().unwrap().entry(name).or_insert_with(|| compile("plugin.c", name, &[])),
+        )
     }
 
     fn start(host: &Host, mut command: Command, socket: Option<&str>) -> Self {

@@ -1,12 +1,16 @@
 mod daemon;
 mod fakes;
+mod kubelet;
 mod run;
 
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
 pub use fakes::{Nvml, Plugin};
+pub use kubelet::{AMD, Kubelet, NVIDIA};
 pub use run::Run;
 
 use crate::hosts::{Card, Host};
@@ -33,6 +37,14 @@ pub fn two_nvidia_cards() -> [Card; 2] {
 }
 
 impl Host {
+    /// Like [`Host::contents`], by paths below the root, to compare hosts.
+    pub fn portable_contents(&self) -> BTreeMap<PathBuf, String> {
+        let below_root = |(path, content): (PathBuf, _)| {
+            (path.strip_prefix(self.root()).unwrap().into(), content)
+        };
+        self.contents().into_iter().map(below_root).collect()
+    }
+
     /// The count in GKE's file, if it is set.
     pub fn gke_count(&self) -> Option<u64> {
         let config: serde_json::Value = self.read(GKE_CONFIG)?.parse().ok()?;
@@ -47,8 +59,13 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let limit = Instant::now() + Duration::from_secs(40);
     while !holds() {
         assert!(Instant::now() < limit, "never happened: {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(2));
     }
+}
+
+#[track_caller]
+pub fn reaches(host: &Host, shares: usize) {
+    eventually(&format!("{shares} shares"), || host.names(SHARES).len() == shares);
 }
 
 /// Goes around the test harness, which hides the output of a test that passes.

@@ -23,6 +23,14 @@ impl Host {
         command
     }
 
+    /// The same command line, as the arguments of another program.
+    pub fn wrapped(&self, program: &str, options: &[&str], arguments: &str) -> Command {
+        let (agent, mut command) = (self.command(arguments), Command::new(program));
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.args(options).arg(agent.get_program()).args(agent.get_args());
+        command
+    }
+
     pub fn run(&self, arguments: &str) -> Run {
         Run::of(self.command(arguments))
     }

@@ -1,0 +1,48 @@
+//! When to ask NVML. It runs beside the passes, so that a hang holds up no share.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::backoff::Backoff;
+use crate::discover::nvml::{Outcome, Probe};
+use crate::watch::or_never;
+
+pub struct Asker {
+    child: Option<Pin<Box<dyn Future<Output = Outcome>>>>,
+    retry: Backoff,
+}
+
+impl Asker {
+    pub fn new() -> Self {
+        Self { child: None, retry: Backoff::new(Duration::from_secs(2), Duration::from_secs(3600)) }
+    }
+
+    /// Takes the question that a look at the host has left open.
+    pub fn consider(&mut self, probe: Option<Probe>) {
+        match probe {
+            None => self.retry.reset(),
+            Some(probe) if !self.is_busy() && (probe.is_first || self.retry.is_due()) => {
+                self.child = Some(Box::pin(probe.run()));
+            }
+            Some(_) => {}
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.child.is_some()
+    }
+
+    pub fn retry_at(&self) -> Option<Instant> {
+        self.retry.due_at
+    }
+
+    /// Safe to cancel. The child only starts when this is first awaited.
+    pub async fn outcome(&mut self) -> Outcome {
+        let outcome = or_never(self.child.as_mut()).await;
+        self.child = None;
+        self.retry.grow();
+        outcome
+    }
+}

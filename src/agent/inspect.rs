@@ -1,0 +1,103 @@
+//! A pass without `apply`, for the commands that only read. It takes no lock and writes nothing.
+
+use std::path::PathBuf;
+
+use super::Refusal;
+use super::memory::Memory;
+use super::survey::{Survey, decide, look, survey};
+use crate::config::Sources;
+use crate::discover::nvml;
+use crate::host::Host;
+use crate::kubelet::nfd_reads;
+use crate::model::text::listed;
+use crate::model::{Change, Check, Evidence, KubeletReply, Level, Snapshot, Vendor};
+use crate::policy::{advertised_differs, diagnose, not_applied};
+use crate::provision::labels::{self, Labels};
+
+#[derive(Debug)]
+pub struct Inspection {
+    pub snapshot: Snapshot,
+    /// What a pass would do now.
+    pub changes: Vec<Change>,
+    pub labels: Labels,
+}
+
+impl From<Survey> for Inspection {
+    fn from(Survey { snapshot, plan, .. }: Survey) -> Self {
+        Self { snapshot, changes: plan.changes, labels: plan.labels }
+    }
+}
+
+/// What a new pass with these settings would find and do.
+pub async fn preview(host: &Host, sources: &Sources) -> Result<Inspection, Refusal> {
+    let memory = Memory { settings: None, ..Memory::load(host) };
+    Ok(read(host, sources, memory).await?.into())
+}
+
+/// The node as a running agent has it, unless other settings are given.
+pub async fn status(host: &Host, sources: &Sources) -> Result<Inspection, Refusal> {
+    let Inspection { mut snapshot, changes, labels } =
+        read(host, sources, Memory::load(host)).await?.into();
+    let mut outdated: Vec<_> = changes.iter().map(|change| change.output).collect();
+    outdated.sort_unstable();
+    outdated.dedup();
+    if !outdated.is_empty() {
+        snapshot.add(not_applied(Level::Info, &listed(outdated)));
+    }
+    advertised_differs(&snapshot, Level::Warning).into_iter().for_each(|it| snapshot.add(it));
+    Ok(Inspection { snapshot, changes, labels })
+}
+
+pub async fn doctor(host: &Host, sources: &Sources) -> Result<(Snapshot, Vec<Check>), Refusal> {
+    let mut memory = Memory::load(host);
+    memory.recall.doubt_nvml();
+    let Survey { mut snapshot, plugins, kubelet, found, plan, .. } =
+        read(host, sources, memory).await?;
+    let hides_kubelet = matches!(kubelet, KubeletReply::Answered(listing) if !listing.is_visible);
+    let evidence = Evidence {
+        outdated: plan.changes.iter().map(|change| change.output).collect(),
+        nvidia_links: found.nvidia_links(),
+        labels: labels::for_nfd(&plan.labels).lines().map(Into::into).collect(),
+        sees_processes: !hides_kubelet && plugins.claims.iter().all(|claim| claim.pid != 0),
+        nfd_reads_labels: nfd_reads(host, labels::FILE.as_ref()),
+        guarded_nodes: guarded_nodes(host, &snapshot),
+        plugins,
+    };
+    let checks = diagnose(&mut snapshot, &evidence);
+    Ok((snapshot, checks))
+}
+
+async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Survey, Refusal> {
+    let (settings, last_findings) = match memory.settings.take() {
+        Some(settings) if !sources.are_given() => (settings, std::mem::take(&mut memory.findings)),
+        last => {
+            let mut settings = sources.load(host)?;
+            settings.kubelet_root = settings.kubelet_root.or(last.and_then(|it| it.kubelet_root));
+            (settings, Vec::new())
+        }
+    };
+    let mut inventory = look(host, &mut memory).map_err(Refusal::Failed)?;
+    let probe = nvml::probe(host, &inventory, &memory.recall);
+    if let Some(probe) = probe.filter(|probe| probe.is_first && !probe.may_make_nodes) {
+        memory.recall.learn(probe.run().await);
+        inventory = look(host, &mut memory).map_err(Refusal::Failed)?;
+    }
+    let decision = decide(&settings, &inventory)?;
+    let mut survey = survey(host, &mut memory, &settings, &inventory, Some(decision)).await;
+    last_findings.into_iter().for_each(|finding| survey.snapshot.add(finding));
+    Ok(survey)
+}
+
+/// The nodes that a container needs, and that not every user may open. Card nodes it can do without.
+fn guarded_nodes(host: &Host, snapshot: &Snapshot) -> Vec<(PathBuf, Option<u32>)> {
+    const OTHERS: u32 = 0o006;
+    const GROUP: u32 = 0o060;
+    let kfd = snapshot.shares.healthy_of(Vendor::Amd).next().map(|_| PathBuf::from("/dev/kfd"));
+    let own =
+        snapshot.shares.healthy().filter_map(|allotment| allotment.gpu.nodes.first().cloned());
+    let guarded = |node: PathBuf| {
+        let (mode, group) = host.access(&node).filter(|(mode, _)| mode & OTHERS != OTHERS)?;
+        Some((node, (mode & GROUP == GROUP).then_some(group)))
+    };
+    kfd.into_iter().chain(own).filter_map(guarded).collect()
+}

@@ -1,0 +1,43 @@
+//! Keeping the HTTP endpoint in step with the settings and the passes.
+
+use std::net::SocketAddr;
+
+use tracing::info;
+
+use crate::endpoint::Endpoint;
+use crate::model::{Code, Finding, Snapshot};
+use crate::report::{self, Counts};
+
+#[derive(Default)]
+pub struct Publisher {
+    endpoint: Option<Endpoint>,
+    counts: Counts,
+}
+
+impl Publisher {
+    pub fn listen_on(&mut self, address: Option<SocketAddr>) -> Result<(), Finding> {
+        self.endpoint.take_if(|endpoint| Some(endpoint.address) != address);
+        let (Some(address), None) = (address, &self.endpoint) else { return Ok(()) };
+        let (endpoint, bound) = Endpoint::start(address).map_err(|error| {
+            Code::MetricsUnavailable.error(
+                format!("cannot serve metrics on {address}: {error}"),
+                "set `metrics_listen` to a free port on one of this node's addresses",
+            )
+        })?;
+        info!("serving metrics on http://{bound}/metrics");
+        self.endpoint = Some(endpoint);
+        Ok(())
+    }
+
+    pub fn is_listening(&self) -> bool {
+        self.endpoint.is_some()
+    }
+
+    pub fn passed(&mut self, snapshot: &Snapshot) {
+        self.counts.passes += 1;
+        self.counts.passes_with_errors += u64::from(snapshot.has_errors());
+        if let Some(endpoint) = &self.endpoint {
+            endpoint.publish(report::metrics(snapshot, self.counts));
+        }
+    }
+}

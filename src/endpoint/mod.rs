@@ -1,0 +1,143 @@
+//! The opt-in HTTP endpoint: `/metrics`, `/healthz` and `/readyz`.
+//!
+//! It has a thread of its own, so that it answers during a long pass and can report a stuck one.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// Whoever can reach the port must not be able to use up the agent's descriptors.
+const MAX_CONNECTIONS: usize = 64;
+const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
+/// Three resyncs.
+const STUCK_AFTER: Duration = Duration::from_secs(180);
+
+#[derive(Debug, Clone)]
+struct Page {
+    /// `None` before the first pass.
+    metrics: Option<Bytes>,
+    updated: Instant,
+}
+
+/// Stops listening when dropped.
+pub struct Endpoint {
+    pub address: SocketAddr,
+    page: Option<watch::Sender<Page>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Endpoint {
+    /// Also returns the address in use, which tells the port if 0 was asked for.
+    pub fn start(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
+        let listener = std::net::TcpListener::bind(address)?;
+        let bound = listener.local_addr()?;
+        listener.set_nonblocking(true)?;
+        let (page, reader) = watch::channel(Page { metrics: None, updated: Instant::now() });
+        let thread = thread::Builder::new().name("endpoint".into()).spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            if let Err(error) = runtime.and_then(|it| it.block_on(serve(listener, reader))) {
+                tracing::error!("the metrics endpoint has stopped: {error}");
+            }
+        })?;
+        Ok((Self { address, page: Some(page), thread: Some(thread) }, bound))
+    }
+
+    pub fn publish(&self, metrics: String) {
+        if let Some(page) = &self.page {
+            page.send_replace(Page { metrics: Some(metrics.into()), updated: Instant::now() });
+        }
+    }
+}
+
+impl Drop for Endpoint {
+    /// Waits for the port to be free, since the next endpoint may want it.
+    fn drop(&mut self) {
+        self.page = None;
+        self.thread.take().and_then(|thread| thread.join().ok());
+    }
+}
+
+async fn serve(listener: std::net::TcpListener, mut page: watch::Receiver<Page>) -> io::Result<()> {
+    let listener = TcpListener::from_std(listener)?;
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let next = async { (Arc::clone(&places).acquire_owned().await, listener.accept().await) };
+        let (place, accepted) = tokio::select! {
+            _ = page.wait_for(|_| false) => return Ok(()),
+            next = next => next,
+        };
+        let Ok((stream, _)) = accepted else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let page = page.clone();
+        let service = service_fn(move |request| {
+            let response =
+                answer(request.method(), request.uri().path(), &page.borrow(), Instant::now());
+            async { Ok::<_, Infallible>(response) }
+        });
+        tokio::spawn(async move {
+            let mut http = http1::Builder::new();
+            let connection = http.keep_alive(false).half_close(true).max_buf_size(16 << 10);
+            timeout(CONNECTION_LIMIT, connection.serve_connection(TokioIo::new(stream), service))
+                .await
+                .ok();
+            drop(place);
+        });
+    }
+}
+
+/// Findings do not make the agent unhealthy: restarting it would mend none of them.
+fn answer(method: &Method, path: &str, page: &Page, now: Instant) -> Response<Full<Bytes>> {
+    let text = |status, body: &'static str| (status, "text/plain", Bytes::from(body));
+    let is_stuck = now.saturating_duration_since(page.updated) > STUCK_AFTER;
+    let (status, kind, body) = match (path, &page.metrics) {
+        _ if method != Method::GET && method != Method::HEAD => {
+            text(StatusCode::METHOD_NOT_ALLOWED, "GET only\n")
+        }
+        ("/healthz" | "/readyz", _) if is_stuck => {
+            text(StatusCode::SERVICE_UNAVAILABLE, "no pass for 3 minutes\n")
+        }
+        ("/healthz", _) | ("/readyz", Some(_)) => text(StatusCode::OK, "ok\n"),
+        ("/metrics", Some(metrics)) => (StatusCode::OK, OPEN_METRICS, metrics.clone()),
+        ("/metrics" | "/readyz", None) => text(StatusCode::SERVICE_UNAVAILABLE, "no pass yet\n"),
+        _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n"),
+    };
+    let mut response = Response::new(Full::new(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn health_follows_the_passes() {
+        let statuses = |metrics: Option<&'static str>, age| {
+            let page = Page { metrics: metrics.map(Into::into), updated: Instant::now() };
+            let status =
+                |path| answer(&Method::GET, path, &page, page.updated + age).status().as_u16();
+            ["/healthz", "/readyz", "/metrics", "/"].map(status)
+        };
+        assert_eq!(statuses(None, Duration::ZERO), [200, 503, 503, 404]);
+        assert_eq!(statuses(Some("# EOF"), STUCK_AFTER), [200, 200, 200, 404]);
+        assert_eq!(statuses(Some("# EOF"), STUCK_AFTER * 2), [503, 503, 200, 404]);
+    }
+}

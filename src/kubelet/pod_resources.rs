@@ -1,0 +1,119 @@
+//! A client of the kubelet's pod-resources API: which devices it offers, and who holds them.
+
+use std::error::Error;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Response, Status};
+
+use super::process::Process;
+use super::socket::{Connection, connect};
+use crate::host::Host;
+use crate::model::{Container, DeviceName, Holding, KubeletReply, Listing};
+
+mod api {
+    include!(concat!(env!("OUT_DIR"), "/agent/v1.rs"));
+}
+
+type Client = api::pod_resources_lister_client::PodResourcesListerClient<Channel>;
+
+/// The default, then k0s's, MicroK8s's and that of early k3s.
+const USUAL_ROOTS: [&str; 4] = [
+    "/var/lib/kubelet",
+    "/var/lib/k0s/kubelet",
+    "/var/snap/microk8s/common/var/lib/kubelet",
+    "/var/lib/rancher/k3s/agent/kubelet",
+];
+const TIME_LIMIT: Duration = Duration::from_secs(3);
+/// How long after its start a kubelet may still be learning of its pods.
+const WARM_UP: Duration = Duration::from_secs(15);
+const MAX_REPLY_BYTES: usize = 32 << 20;
+
+/// Without a `root`, the usual ones are tried, and then a running kubelet's `--root-dir`.
+pub async fn ask_kubelet(host: &Host, root: Option<&Path>) -> KubeletReply {
+    let usual = root.map_or(USUAL_ROOTS.map(PathBuf::from).into(), |root| vec![root.into()]);
+    let searched = [()].into_iter().filter(|()| root.is_none()).flat_map(|()| roots_in_use(host));
+    let mut reply = KubeletReply::Absent;
+    for root in usual.into_iter().chain(searched) {
+        let socket = root.join("pod-resources/kubelet.sock");
+        match connect(host, &socket) {
+            Ok(connection) => {
+                let cause = match timeout(TIME_LIMIT, ask(connection)).await {
+                    Ok(Ok(listing)) => return KubeletReply::Answered(listing),
+                    Ok(Err(error)) => error.to_string(),
+                    Err(_) => format!("no answer in {} s", TIME_LIMIT.as_secs()),
+                };
+                return KubeletReply::Silent { socket, cause };
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound || reply != KubeletReply::Absent => {}
+            Err(error) => reply = KubeletReply::Silent { socket, cause: error.to_string() },
+        }
+    }
+    reply
+}
+
+fn roots_in_use(host: &Host) -> Vec<PathBuf> {
+    let kubelets = Process::all(host).into_iter().filter(|(name, _)| name == "kubelet");
+    let trusted = kubelets.filter(|(_, process)| process.is_trusted());
+    trusted.filter_map(|(_, process)| process.flag("root-dir")).map(Into::into).collect()
+}
+
+async fn ask(Connection { stream, peer, made }: Connection) -> Result<Listing, Box<dyn Error>> {
+    let mut stream = Some(UnixStream::from_std(stream)?);
+    let connector = tower::service_fn(move |_| {
+        let stream = stream.take().map(TokioIo::new);
+        async { stream.ok_or(io::Error::from(ErrorKind::ConnectionReset)) }
+    });
+    let channel =
+        Endpoint::from_static("http://localhost").connect_with_connector(connector).await?;
+    let client = Client::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
+
+    let allocatable =
+        call(async || client.clone().get_allocatable_resources(api::Everything {}).await).await;
+    // Asked last, so that it is as fresh as it can be when the pass acts on it.
+    let pods = call(async || client.clone().list(api::Everything {}).await).await?.pods;
+    Ok(Listing {
+        held: pods.iter().flat_map(holdings).collect(),
+        offered: allocatable.ok().map(|reply| names(&reply.devices).collect()),
+        started: made,
+        may_be_incomplete: made.elapsed().is_ok_and(|age| age < WARM_UP),
+        is_visible: peer != 0,
+    })
+}
+
+/// The kubelet limits the rate of all its clients together, so a refusal is tried again.
+async fn call<T>(request: impl AsyncFn() -> Result<Response<T>, Status>) -> Result<T, String> {
+    loop {
+        match request().await {
+            Ok(response) => return Ok(response.into_inner()),
+            Err(status) if status.code() == Code::ResourceExhausted => {
+                sleep(Duration::from_millis(50)).await;
+            }
+            Err(status) => return Err(format!("{:?}: {}", status.code(), status.message())),
+        }
+    }
+}
+
+fn holdings(pod: &api::Pod) -> impl Iterator<Item = Holding> {
+    pod.containers.iter().flat_map(|container| {
+        names(&container.devices).map(|device| Holding {
+            container: Container {
+                namespace: pod.namespace.clone(),
+                pod: pod.name.clone(),
+                name: container.name.clone(),
+            },
+            device,
+        })
+    })
+}
+
+fn names(groups: &[api::Devices]) -> impl Iterator<Item = DeviceName> {
+    groups.iter().flat_map(|group| {
+        group.ids.iter().map(|id| DeviceName { resource: group.resource.clone(), id: id.clone() })
+    })
+}

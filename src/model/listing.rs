@@ -1,0 +1,50 @@
+//! What the kubelet says, in its own terms.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum KubeletReply {
+    /// No pod-resources socket was found.
+    Absent,
+    Silent {
+        socket: PathBuf,
+        cause: String,
+    },
+    Answered(Listing),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Listing {
+    pub held: BTreeSet<Holding>,
+    /// The healthy devices of all plugins. `None` if the kubelet would not say.
+    pub offered: Option<BTreeSet<DeviceName>>,
+    /// When this kubelet made its socket.
+    pub started: SystemTime,
+    /// A kubelet answers before it has learnt of its pods again.
+    pub may_be_incomplete: bool,
+    /// False from a PID namespace that hides the node's processes.
+    pub is_visible: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct DeviceName {
+    pub resource: String,
+    pub id: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Container {
+    pub namespace: String,
+    pub pod: String,
+    pub name: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Holding {
+    pub container: Container,
+    pub device: DeviceName,
+}

@@ -1,0 +1,110 @@
+//! What the kubelet says, traced to GPUs and shares.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use super::{Code, Container, DeviceName, Finding, Gpu, GpuId, Level, ShareId, StockPlugin};
+
+#[derive(Debug, Clone, Default)]
+pub struct Usage {
+    pub holders: Vec<Holder>,
+    /// False if the kubelet did not answer, so that `holders` are only the last known ones.
+    pub is_current: bool,
+    pub offered: Option<Vec<Device>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Holder {
+    pub container: Container,
+    pub device: Device,
+}
+
+/// A plugin's device that is, or may be, a GPU's.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Device {
+    pub name: DeviceName,
+    /// `None` for a plugin that is no vendor's.
+    pub issuer: Option<StockPlugin>,
+    pub gpu: Option<GpuId>,
+    pub share: Option<ShareId>,
+    /// The K of `nvidia0/vgpuK` or `GPU-…::K`. `None` for an id of an unshared GPU.
+    pub replica: Option<u32>,
+    /// The N of the `/dev/nvidiaN` link that the container was given.
+    pub link: Option<u32>,
+}
+
+/// The names in /dev that a plugin may have made its ids from.
+#[derive(Debug, Clone, Default)]
+pub struct DevNames {
+    pub own_links: BTreeMap<u32, ShareId>,
+    /// With the node where each ends.
+    pub foreign_links: BTreeMap<u32, PathBuf>,
+    pub aliases: BTreeSet<ShareId>,
+}
+
+impl Usage {
+    /// `None` if the kubelet has not said, or lists devices that may be this GPU's.
+    pub fn advertised(&self, gpu: &Gpu) -> Option<usize> {
+        let offered = self.offered.as_ref()?;
+        let count = offered.iter().filter(|device| device.gpu == Some(gpu.id)).count();
+        (count > 0 || !offered.iter().any(|device| device.may_be_of(gpu))).then_some(count)
+    }
+
+    /// The resource name under which the kubelet lists the GPU.
+    pub fn resource(&self, gpu: &Gpu) -> Option<&str> {
+        let device = self.offered.as_ref()?.iter().find(|device| device.gpu == Some(gpu.id))?;
+        Some(&device.name.resource)
+    }
+
+    pub fn holders_of(&self, gpu: &Gpu) -> Option<Vec<&Holder>> {
+        let holders = self.holders.iter().filter(|holder| holder.device.gpu == Some(gpu.id));
+        let holders: Vec<_> = holders.collect();
+        let is_unsure =
+            holders.is_empty() && self.holders.iter().any(|it| it.device.may_be_of(gpu));
+        (self.is_current && !is_unsure).then_some(holders)
+    }
+
+    /// Containers of one pod can hold the same device, an init container's for one.
+    pub fn in_use(&self, gpu: &Gpu) -> Option<usize> {
+        let devices = self.holders_of(gpu)?.into_iter().map(|holder| &holder.device.name);
+        Some(devices.collect::<BTreeSet<_>>().len())
+    }
+}
+
+impl Device {
+    /// Whether it is untraced, and nothing rules out this GPU.
+    fn may_be_of(&self, gpu: &Gpu) -> bool {
+        self.gpu.is_none()
+            && match self.issuer {
+                Some(plugin) => {
+                    plugin == StockPlugin::Nvidia
+                        && gpu.vendor == plugin.vendor()
+                        && gpu.uuid.is_none()
+                }
+                None => true,
+            }
+    }
+}
+
+impl Holder {
+    /// `namespace/pod`.
+    pub fn pod(&self) -> String {
+        format!("{}/{}", self.container.namespace, self.container.pod)
+    }
+
+    /// The share's id where it has one, and else the plugin's id of the device.
+    pub fn share(&self) -> String {
+        self.device.share.map_or_else(|| self.device.name.id.clone(), |share| share.to_string())
+    }
+}
+
+/// The finding for work that is held back for pods. It names every pod.
+pub fn waiting_for(pods: &BTreeSet<String>, what: &str, level: Level) -> Finding {
+    let pods = pods.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
+    Code::WaitingForPods.at(
+        level,
+        format!("{what} waits, because it would take a device from these pods: {pods}"),
+        "let them end, or delete them: a running agent then goes on by itself, and a command can \
+         be run again; --force goes ahead now, and they may fail at their next restart",
+    )
+}

@@ -1,0 +1,167 @@
+//! Walking the chain from the PCI bus to a pod. What could not be seen is never called fine.
+
+mod containers;
+mod counts;
+mod plugins;
+
+pub use counts::advertised_differs;
+
+use crate::model::text::{counted, listed};
+use crate::model::{Check, Code, Evidence, Finding, Level, Output, SkipReason, Snapshot, Verdict};
+
+/// What a step saw. Its findings may still spoil a `Fine`.
+enum Seen {
+    Fine(String),
+    Lacking(String),
+    Unknown { why: String, fix: &'static str },
+}
+
+type Step = fn(&mut Snapshot, &Evidence) -> Seen;
+
+/// Each step, with the findings that count against it.
+const STEPS: [(&str, Step, &[Code]); 8] = [
+    ("PCI devices", pci, &[Code::ReadFailed, Code::GpuVanished]),
+    ("drivers", drivers, &[]),
+    ("device nodes", nodes, &[Code::NodeHidden]),
+    ("aliases and inputs", outputs, &OUTPUT_TROUBLES),
+    ("plugin", plugins::step, &plugins::TROUBLES),
+    ("kubelet", counts::step, &[Code::AdvertisedDiffers]),
+    ("labels", labels, &[Code::LabelsNotCarried, Code::LabelCountUnlisted]),
+    ("containers", containers::step, &[Code::ComputeMode, Code::RenderGroup]),
+];
+
+const OUTPUT_TROUBLES: [Code; 8] = [
+    Code::ForeignFile,
+    Code::GkeConfigForeign,
+    Code::GkeConfigInvalid,
+    Code::GkeLinksConflict,
+    Code::LedgerUnusable,
+    Code::NotApplied,
+    Code::WaitingForPods,
+    Code::WriteFailed,
+];
+
+const USE_HOST_PID: &str = "run it as root on the node, or set `hostPID: true` in the agent's pod";
+
+/// Adds to the snapshot the findings that only `doctor` makes.
+pub fn diagnose(snapshot: &mut Snapshot, evidence: &Evidence) -> Vec<Check> {
+    if !evidence.sees_processes {
+        snapshot.add(Code::NoHostPid.warning(
+            "the node's processes cannot be seen from here, so no plugin can be checked or restarted",
+            "kubectl patch daemonset NAME -p '{\"spec\":{\"template\":{\"spec\":{\"hostPID\":true}}}}'",
+        ));
+    }
+    let has_gpus = snapshot.shares.healthy().next().is_some();
+    let mut checks = Vec::new();
+    for (index, (step, run, troubles)) in STEPS.into_iter().enumerate() {
+        if !has_gpus && index > 0 && (index > 2 || snapshot.shares.pending().next().is_none()) {
+            checks.push(Check {
+                step,
+                verdict: Verdict::NotChecked,
+                detail: "no GPU got this far".into(),
+            });
+            continue;
+        }
+        let (verdict, mut detail) = match run(snapshot, evidence) {
+            Seen::Fine(detail) => (Verdict::Ok, detail),
+            Seen::Lacking(detail) => (Verdict::Warning, detail),
+            Seen::Unknown { why, fix } => {
+                snapshot.add(
+                    Code::NotChecked.warning(format!("{step}: not checked, since {why}"), fix),
+                );
+                (Verdict::NotChecked, why)
+            }
+        };
+        let against = |it: &&Finding| troubles.contains(&it.code) && it.level != Level::Info;
+        let gravest = snapshot.findings.iter().find(against);
+        if let Some(finding) = gravest {
+            detail += &format!("; see {}", finding.code);
+        }
+        let verdict = match gravest.map(|finding| finding.level) {
+            Some(Level::Error) => Verdict::Failed,
+            Some(_) => Verdict::Warning,
+            None => verdict,
+        };
+        checks.push(Check { step, verdict, detail });
+    }
+    checks
+}
+
+fn pci(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
+    let shares = &snapshot.shares;
+    let (pending, gpus) = (shares.pending().count(), shares.healthy().count());
+    let others = counted(shares.skipped.len() - pending, "device");
+    Seen::Fine(format!("{} to share, {others} passed over", counted(gpus + pending, "GPU")))
+}
+
+fn awaiting(snapshot: &Snapshot, reason: SkipReason) -> String {
+    listed(snapshot.shares.pending().filter(|it| it.reason == reason).map(|it| it.pci))
+}
+
+fn drivers(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
+    match awaiting(snapshot, SkipReason::NoDriver) {
+        gpus if gpus.is_empty() => Seen::Fine("each GPU is bound to its vendor's driver".into()),
+        gpus => Seen::Lacking(format!("none for {gpus}; see {}", Code::GpuNotReady)),
+    }
+}
+
+fn nodes(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
+    let nodes = snapshot.shares.healthy().flat_map(|allotment| &allotment.gpu.nodes);
+    match (awaiting(snapshot, SkipReason::NoDeviceNode), listed(nodes.map(|it| it.display()))) {
+        (gpus, _) if !gpus.is_empty() => {
+            Seen::Lacking(format!("none for {gpus}; see {}", Code::GpuNotReady))
+        }
+        (_, nodes) if nodes.is_empty() => Seen::Lacking("none without a driver".into()),
+        (_, nodes) => Seen::Fine(nodes),
+    }
+}
+
+fn outputs(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
+    let outdated = listed(evidence.outdated.iter().filter(|output| **output != Output::Labels));
+    if outdated.is_empty() {
+        return Seen::Fine(format!(
+            "a pass for {} has nothing to write",
+            counted(snapshot.shares.total(), "share")
+        ));
+    }
+    snapshot.add(not_applied(Level::Error, &outdated));
+    Seen::Lacking(format!("out of date: {outdated}"))
+}
+
+pub fn not_applied(level: Level, outputs: &str) -> Finding {
+    Code::NotApplied.at(
+        level,
+        format!("these do not match the wanted shares yet: {outputs}"),
+        "run `gpushare-agent --once`, with any flags that set these shares; --dry-run shows the changes",
+    )
+}
+
+fn labels(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
+    let why = match evidence.nfd_reads_labels {
+        _ if evidence.outdated.contains(&Output::Labels) => {
+            snapshot.add(not_applied(Level::Warning, &Output::Labels.to_string()));
+            return Seen::Lacking(format!("the file is out of date; see {}", Code::NotApplied));
+        }
+        Some(true) => {
+            return Seen::Fine(
+                "nfd-worker reads the file (the Node object itself is not asked)".into(),
+            );
+        }
+        None if !evidence.sees_processes => {
+            return Seen::Unknown {
+                why: "nfd-worker could not be seen from here".into(),
+                fix: USE_HOST_PID,
+            };
+        }
+        Some(false) => "nfd-worker does not have the host's features.d mounted",
+        None => "Node Feature Discovery's worker is not running",
+    };
+    snapshot.add(Code::LabelsNotCarried.warning(
+        format!("nothing carries the labels to the Node: {why}"),
+        format!(
+            "deploy Node Feature Discovery, or run: kubectl label --overwrite node NAME {}",
+            evidence.labels.join(" ")
+        ),
+    ));
+    Seen::Lacking("nothing carries them to the Node".into())
+}

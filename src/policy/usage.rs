@@ -1,0 +1,164 @@
+//! Tracing each plugin's device ids back to GPUs and shares.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::hashed_ids::{self, Traced};
+use super::witness::Witness;
+use crate::model::{
+    Code, DevNames, Device, DeviceName, Finding, Gpu, Holder, Inventory, KubeletReply, PciAddress,
+    ShareId, StockPlugin, Usage,
+};
+
+pub fn usage(
+    witness: &Witness,
+    reply: &KubeletReply,
+    inventory: &Inventory,
+    dev: &DevNames,
+) -> Usage {
+    let listing = match reply {
+        KubeletReply::Answered(listing) => Some(listing),
+        KubeletReply::Absent | KubeletReply::Silent { .. } => None,
+    };
+    let offered = listing.and_then(|listing| listing.offered.as_ref());
+    let gpus: Vec<_> = inventory.gpus.iter().chain(&inventory.vanished).collect();
+    let names = witness.holdings().map(|it| &it.device).chain(offered.into_iter().flatten());
+    let hashed: BTreeSet<_> = names.filter(|name| hashed_ids::is_one(&name.id)).collect();
+    let tracer = Tracer { hashed: hashed_ids::trace(&hashed, &gpus, dev), gpus, dev };
+    let holders = witness.holdings().filter_map(|holding| {
+        Some(Holder {
+            container: holding.container.clone(),
+            device: tracer.trace(&holding.device)?,
+        })
+    });
+    Usage {
+        holders: holders.collect(),
+        is_current: listing.is_some(),
+        offered: offered.map(|names| names.iter().filter_map(|name| tracer.trace(name)).collect()),
+    }
+}
+
+pub fn kubelet_finding(reply: &KubeletReply) -> Option<Finding> {
+    let KubeletReply::Silent { socket, cause } = reply else { return None };
+    Some(Code::KubeletUnreachable.warning(
+        format!(
+            "the kubelet does not answer at {} ({cause}), so only pods that it listed earlier in \
+             this boot are protected",
+            socket.display()
+        ),
+        "run as root, and see that the kubelet is up; before it has started, this is normal",
+    ))
+}
+
+struct Tracer<'a> {
+    gpus: Vec<&'a Gpu>,
+    dev: &'a DevNames,
+    hashed: Traced,
+}
+
+impl Tracer<'_> {
+    /// `None` for a device that has nothing to do with GPUs.
+    fn trace(&self, name: &DeviceName) -> Option<Device> {
+        let (resource, id) = (name.resource.as_str(), name.id.as_str());
+        let untraced = Device {
+            name: name.clone(),
+            issuer: None,
+            gpu: None,
+            share: None,
+            replica: None,
+            link: None,
+        };
+        let stock = |issuer, replica: Option<u32>, gpu: Option<&Gpu>| Device {
+            issuer: Some(issuer),
+            gpu: gpu.map(|gpu| gpu.id),
+            share: gpu.map(|gpu| gpu.id.share(replica.unwrap_or(0))),
+            replica,
+            ..untraced.clone()
+        };
+        if hashed_ids::is_one(id) {
+            let found = self.hashed.get(id).map(|&(gpu, share)| Device {
+                gpu: Some(gpu),
+                share,
+                ..untraced.clone()
+            });
+            return found.or(hashed_ids::suggests_gpu(resource).then_some(untraced));
+        }
+        if matches!(resource, "nvidia.com/gpu" | "nvidia.com/gpu.shared") {
+            if let Some(number) = id.strip_prefix("nvidia").and_then(leading_number) {
+                let gpu = self.with_node(&format!("nvidia{number}"));
+                let device = stock(StockPlugin::Gke, numbered(id, "/vgpu").1, gpu);
+                return Some(self.through_link(number, device));
+            }
+            let (uuid, replica) = numbered(id, "::");
+            let gpu = self.find(|gpu| gpu.uuid.as_deref() == Some(uuid));
+            // A longer id with a UUID in it is some other plugin's way of sharing.
+            if gpu.is_some() || self.named_in(id).is_none() {
+                return Some(stock(StockPlugin::Nvidia, replica, gpu));
+            }
+        } else if resource.starts_with("amd.com/") {
+            let (entry, replica) = numbered(id, "-share");
+            if let Some(gpu) = self.of_rocm_entry(entry) {
+                return Some(stock(StockPlugin::Rocm, replica, Some(gpu)));
+            }
+        } else if resource.starts_with("gpu.intel.com/") {
+            let (card, replica) = numbered(id, "-");
+            return Some(stock(StockPlugin::Intel, replica, Some(self.with_node(card)?)));
+        }
+        let share = id.parse::<ShareId>().ok();
+        let gpu = share.map(|share| share.gpu).or_else(|| Some(self.named_in(id)?.id))?;
+        Some(Device { gpu: Some(gpu), share, ..untraced })
+    }
+
+    /// GKE's old plugin takes a link's name for an id.
+    fn through_link(&self, number: u32, device: Device) -> Device {
+        let link = Some(number);
+        if let Some(end) = self.dev.foreign_links.get(&number) {
+            let gpu = self.find(|gpu| gpu.nodes.contains(end)).map(|gpu| gpu.id);
+            return Device { gpu, share: None, link, ..device };
+        }
+        match self.dev.own_links.get(&number) {
+            Some(&share) if device.gpu.is_none() => {
+                Device { gpu: Some(share.gpu), share: Some(share), link, ..device }
+            }
+            _ => device,
+        }
+    }
+
+    fn of_rocm_entry(&self, entry: &str) -> Option<&Gpu> {
+        let Some(start) = entry.find("amdgpu_xcp") else {
+            // The view puts a second domain before one that is wider than four digits.
+            let pci: PciAddress =
+                entry.parse().or_else(|_| entry.trim_start_matches("0000:").parse()).ok()?;
+            return self.find(|gpu| gpu.id.pci == pci && gpu.partition_folder.is_none());
+        };
+        let device = entry.get(start..)?;
+        self.find(|gpu| gpu.partition_folder.as_ref().is_some_and(|it| it.ends_with(device)))
+    }
+
+    /// For plugins that the agent does not know, whose ids mostly hold a UUID or an address.
+    fn named_in(&self, id: &str) -> Option<&Gpu> {
+        self.find(|gpu| gpu.uuid.as_ref().is_some_and(|uuid| uuid.len() > 8 && id.contains(uuid)))
+            .or_else(|| self.find(|gpu| id.contains(&gpu.id.pci.to_string())))
+    }
+
+    fn with_node(&self, name: &str) -> Option<&Gpu> {
+        self.find(|gpu| {
+            gpu.nodes.iter().any(|node| node.file_name() == Path::new(name).file_name())
+        })
+    }
+
+    /// GPUs that are there come first: a vanished one's node numbers may have been reused.
+    fn find(&self, wanted: impl Fn(&Gpu) -> bool) -> Option<&Gpu> {
+        self.gpus.iter().copied().find(|gpu| wanted(gpu))
+    }
+}
+
+/// Splits `base<separator>K`, or leaves the id whole.
+fn numbered<'a>(id: &'a str, separator: &str) -> (&'a str, Option<u32>) {
+    let split = id.rsplit_once(separator).and_then(|(base, k)| Some((base, Some(k.parse().ok()?))));
+    split.unwrap_or((id, None))
+}
+
+fn leading_number(text: &str) -> Option<u32> {
+    text.split('/').next()?.parse().ok()
+}

@@ -1,0 +1,72 @@
+//! Who holds a device, through the kubelet's silences and restarts.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Holding, KubeletReply};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Witness {
+    kubelet_started: Option<SystemTime>,
+    listed: BTreeSet<Holding>,
+    /// Listed by an earlier kubelet, and not yet by the one that is warming up.
+    inherited: BTreeSet<Holding>,
+}
+
+impl Witness {
+    /// Pods run on while the kubelet is down, so without an answer the last one stands.
+    pub fn hear(&mut self, reply: &KubeletReply) {
+        let KubeletReply::Answered(listing) = reply else { return };
+        if self.kubelet_started.replace(listing.started) != Some(listing.started) {
+            self.inherited.append(&mut self.listed);
+        }
+        self.inherited.retain(|it| listing.may_be_incomplete && !listing.held.contains(it));
+        self.listed.clone_from(&listing.held);
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = &Holding> + Clone {
+        self.listed.union(&self.inherited)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::model::{Container, DeviceName, Listing};
+
+    fn answer(kubelet: u64, may_be_incomplete: bool, holds: bool) -> KubeletReply {
+        let container = Container { namespace: "a".into(), pod: "b".into(), name: "c".into() };
+        let device = DeviceName { resource: "nvidia.com/gpu".into(), id: "nvidia0".into() };
+        KubeletReply::Answered(Listing {
+            held: holds.then_some(Holding { container, device }).into_iter().collect(),
+            offered: None,
+            started: SystemTime::UNIX_EPOCH + Duration::from_secs(kubelet),
+            may_be_incomplete,
+            is_visible: true,
+        })
+    }
+
+    fn holders_after(replies: &[KubeletReply]) -> usize {
+        let mut witness = Witness::default();
+        witness.hear(&answer(1, true, true));
+        replies.iter().for_each(|reply| witness.hear(reply));
+        witness.holdings().count()
+    }
+
+    #[test]
+    fn a_pod_outlasts_silence_and_a_restarted_kubelets_empty_lists() {
+        assert_eq!(holders_after(&[KubeletReply::Absent]), 1);
+        assert_eq!(holders_after(&[answer(2, true, false), answer(3, true, false)]), 1);
+    }
+
+    #[test]
+    fn a_pod_is_gone_once_a_kubelet_that_would_know_leaves_it_out() {
+        assert_eq!(holders_after(&[answer(1, true, false)]), 0);
+        assert_eq!(holders_after(&[answer(2, true, false), answer(2, false, false)]), 0);
+        assert_eq!(holders_after(&[answer(2, true, true), answer(2, true, false)]), 0);
+    }
+}

@@ -1,0 +1,111 @@
+//! Planning the aliases and the /dev/nvidiaN links.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::gke::GkeState;
+use super::{Planner, diff};
+use crate::model::{Advertise, Allotment, Code, Holder, Output, ShareId, Tree, Vendor};
+use crate::provision::aliases;
+use crate::provision::fanout::{self, Dev, Occupants};
+
+impl Planner<'_> {
+    /// What stands at each /dev/nvidiaN, with the links to adopt counted as ours.
+    pub(super) fn occupants(&mut self) -> Option<Occupants> {
+        let occupants = self.readable(Output::FanOut, &self.found.nvidia_names)?;
+        if !self.request.adopt_links {
+            return Some(occupants.clone());
+        }
+        let dev = Dev { occupants, reserved: &self.request.inventory.nvidia_minors };
+        let held = self.holders.iter().filter_map(|holder| holder.device.link).collect();
+        Some(dev.adopt(
+            self.request.shares.healthy_of(Vendor::Nvidia),
+            &held,
+            &self.plan.link_names,
+        ))
+    }
+
+    /// Links go before their aliases do and come after them, so that none dangles on the way.
+    pub(super) fn dev(&mut self, dev: Option<&Dev>, gke: GkeState) {
+        let gpus = &self.request.inventory.gpus;
+        let mut links = Vec::new();
+        let mut shares: BTreeSet<_> =
+            self.request.shares.healthy().flat_map(Allotment::share_ids).collect();
+        self.keep_held_shares(&mut shares);
+        if let (Some(dev), Ok(standing)) = (dev, &self.found.nvidia_names) {
+            let wanted = self.links(dev, gke);
+            shares.extend(wanted.values());
+            links = diff(Output::FanOut, &dev.replaceable(standing), &fanout::tree(&wanted, gpus));
+        }
+        self.plan.changes.extend(links.extract_if(.., |change| change.after.is_none()));
+        if let Some(standing) = self.readable(Output::Aliases, &self.found.aliases) {
+            let keep_folders = !self.request.cleaning && !standing.is_empty();
+            let wanted: Tree = aliases::tree(&shares, gpus, keep_folders);
+            self.plan.changes.extend(diff(Output::Aliases, standing, &wanted));
+        }
+        self.plan.changes.append(&mut links);
+    }
+
+    fn is_present(&self, share: ShareId) -> bool {
+        self.request.inventory.gpus.iter().any(|gpu| gpu.id == share.gpu)
+    }
+
+    fn keep_held_shares(&mut self, shares: &mut BTreeSet<ShareId>) {
+        let standing = self.found.alias_shares();
+        let mut kept = BTreeSet::new();
+        for holder in self.holders {
+            let device = &holder.device;
+            let at_stake: Vec<_> = match device.share {
+                // Only a container that was given the alias itself needs a lost one back.
+                Some(share) if device.issuer.is_none() || standing.contains(&share) => vec![share],
+                // An id that could not be traced may stand for any alias.
+                None if device.issuer.is_none() && device.gpu.is_none() => {
+                    standing.iter().copied().collect()
+                }
+                _ => continue,
+            };
+            let unwanted =
+                at_stake.into_iter().filter(|it| self.is_present(*it) && !shares.contains(it));
+            let unwanted: Vec<_> = unwanted.collect();
+            self.hold_back(Output::Aliases, (!unwanted.is_empty()).then_some(holder));
+            kept.extend(unwanted);
+        }
+        shares.append(&mut kept);
+    }
+
+    fn links(&mut self, dev: &Dev, gke: GkeState) -> BTreeMap<u32, ShareId> {
+        let request = self.request;
+        let nvidia = || request.shares.healthy_of(Vendor::Nvidia);
+        // While GKE's config waits for a pod, the node stays with the way of sharing that it has.
+        let (linked, unlinked): (Vec<_>, Vec<_>) = nvidia().partition(|allotment| match gke {
+            GkeState::KeptShared => false,
+            GkeState::KeptUnshared if dev.has_own_links() => true,
+            _ => allotment.advertise == Advertise::Links || !request.plugins.on_gke,
+        });
+        let mut wanted = dev.wanted(&linked, &mut self.plan.link_names);
+        for (number, share) in self.plan.link_names.clone() {
+            let needs_it = |holder: &&Holder| {
+                holder.device.link == Some(number)
+                    || (holder.device.share == Some(share) && dev.occupants.contains_key(&number))
+            };
+            let holders: Vec<_> = self.holders.iter().filter(needs_it).collect();
+            if !holders.is_empty()
+                && self.is_present(share)
+                && wanted.insert(number, share).is_none()
+            {
+                self.hold_back(Output::FanOut, holders);
+            }
+        }
+
+        if !request.cleaning {
+            self.plan.findings.extend(dev.findings(nvidia()));
+        }
+        if unlinked.iter().any(|it| it.count > 1 && it.advertise == Advertise::Stock) {
+            self.plan.findings.push(Code::GkeNoLinks.info(
+                "on GKE, `stock` makes no /dev/nvidiaN links: they would multiply the count on an \
+                 old plugin and keep a new one restarting",
+                "nothing to do; `--advertise links` makes them for a plugin from before April 2025",
+            ));
+        }
+        wanted
+    }
+}

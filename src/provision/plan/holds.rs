@@ -1,0 +1,82 @@
+//! Never take what a pod holds, for the plugins that take one count for all GPUs.
+//!
+//! Turning their sharing on or off renames every id, and a lower count drops the highest.
+
+use crate::model::{Holder, MAX_SHARES_PER_GPU};
+
+/// Replicas of each GPU, or `None` for whole GPUs.
+pub type Offer = Option<u32>;
+
+pub fn offer_of(count: u32) -> Offer {
+    (count > 1).then_some(count)
+}
+
+pub fn covers(offer: Offer, holder: &Holder) -> bool {
+    match (offer, holder.device.replica) {
+        (Some(count), Some(replica)) => replica < count,
+        (offer, replica) => offer.is_none() && replica.is_none(),
+    }
+}
+
+/// What to offer for now, and the holders for whom that is not what is `wanted`.
+pub fn settle<'a>(
+    wanted: Offer,
+    current: Offer,
+    holders: &[&'a Holder],
+) -> (Offer, Vec<&'a Holder>) {
+    let mut hurt = holders.to_vec();
+    hurt.retain(|holder| !covers(wanted, holder));
+    // An input that was lost, as GKE's is at each boot, comes back large enough for every pod.
+    let highest = hurt.iter().filter_map(|holder| holder.device.replica).max();
+    let is_all_shared = holders.iter().all(|holder| holder.device.replica.is_some());
+    if let (Some(_), None, Some(highest @ ..MAX_SHARES_PER_GPU), true) =
+        (wanted, current, highest, is_all_shared)
+    {
+        return (Some(highest + 1), hurt);
+    }
+    // Waiting does nothing for a pod whose device the current input lacks as well.
+    hurt.retain(|holder| covers(current, holder));
+    (if hurt.is_empty() { wanted } else { current }, hurt)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Container, Device, DeviceName};
+
+    fn settled(wanted: Offer, current: Offer, replicas: &[Option<u32>]) -> (Offer, usize) {
+        let holder = |&replica| Holder {
+            container: Container { namespace: "a".into(), pod: "b".into(), name: "c".into() },
+            device: Device {
+                name: DeviceName { resource: "r".into(), id: "i".into() },
+                issuer: None,
+                gpu: None,
+                share: None,
+                replica,
+                link: None,
+            },
+        };
+        let holders: Vec<_> = replicas.iter().map(holder).collect();
+        let (offer, hurt) = settle(wanted, current, &holders.iter().collect::<Vec<_>>());
+        (offer, hurt.len())
+    }
+
+    #[test]
+    fn a_change_that_renames_or_drops_a_held_id_waits() {
+        assert_eq!(settled(Some(16), None, &[None]), (None, 1));
+        assert_eq!(settled(None, Some(16), &[Some(0)]), (Some(16), 1));
+        assert_eq!(settled(Some(4), Some(16), &[Some(3), Some(4)]), (Some(16), 1));
+    }
+
+    #[test]
+    fn a_change_that_costs_no_pod_goes_ahead() {
+        assert_eq!(settled(Some(4), Some(16), &[Some(3)]), (Some(4), 0));
+        assert_eq!(settled(Some(32), Some(16), &[Some(15), None]), (Some(32), 0));
+    }
+
+    #[test]
+    fn a_lost_input_comes_back_large_enough() {
+        assert_eq!(settled(Some(4), None, &[Some(1), Some(9)]), (Some(10), 1));
+        assert_eq!(settled(Some(4), None, &[Some(u32::MAX)]), (Some(4), 0));
+    }
+}

@@ -1,0 +1,169 @@
+//! From what is wanted and what was found to a list of changes. Pure.
+
+mod dev;
+mod files;
+mod gke;
+mod holds;
+mod rocm;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+
+use super::fanout::{Dev, LinkNames};
+use super::labels::Labels;
+use super::{Found, Ledger, write_failed};
+use crate::host;
+use crate::model::{
+    Change, Code, Entry, Finding, Holder, Inventory, Level, Output, Plugins, Shares, StockPlugin,
+    Tree, Usage, waiting_for,
+};
+
+#[derive(Debug)]
+pub struct Request<'a> {
+    pub inventory: &'a Inventory,
+    pub shares: &'a Shares,
+    pub plugins: &'a Plugins,
+    pub usage: &'a Usage,
+    /// `None` if there is one that cannot be used.
+    pub ledger: Option<&'a Ledger>,
+    pub force: bool,
+    pub adopt_links: bool,
+    pub nvidia_config_label: bool,
+    /// Whether this is `clean`, which keeps no empty folders and has no advice on sharing.
+    pub cleaning: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// In the order in which they are safe to make.
+    pub changes: Vec<Change>,
+    pub findings: Vec<Finding>,
+    /// The ledger once all changes are made.
+    pub ledger: Ledger,
+    pub link_names: LinkNames,
+    pub labels: Labels,
+    /// What each plugin's input will mean to it.
+    pub fingerprints: BTreeMap<StockPlugin, u64>,
+    /// The pods that would lose their device if the plugin read its input now.
+    pub reload_hurts: BTreeMap<StockPlugin, BTreeSet<String>>,
+}
+
+struct Planner<'a> {
+    request: &'a Request<'a>,
+    found: &'a Found,
+    plan: Plan,
+    /// Whose devices must stay: nobody's under `force`.
+    holders: &'a [Holder],
+    held_back: BTreeSet<Output>,
+    awaited_pods: BTreeSet<String>,
+}
+
+impl Plan {
+    pub fn new(request: &Request, found: &Found, link_names: &LinkNames) -> Self {
+        let ledger = request.ledger.cloned().unwrap_or_default();
+        let mut planner = Planner {
+            request,
+            found,
+            plan: Self { ledger, link_names: link_names.clone(), ..Self::default() },
+            holders: if request.force { &[] } else { &request.usage.holders },
+            held_back: BTreeSet::new(),
+            awaited_pods: BTreeSet::new(),
+        };
+        let occupants = planner.occupants();
+        let reserved = &request.inventory.nvidia_minors;
+        let dev = occupants.as_ref().map(|occupants| Dev { occupants, reserved });
+        // Decided first, since the links depend on it, but changed after them.
+        let gke = planner.gke_config(dev.as_ref());
+        let gke_changes = std::mem::take(&mut planner.plan.changes);
+        planner.dev(dev.as_ref(), gke);
+        planner.plan.changes.extend(gke_changes);
+        planner.nvidia_config();
+        planner.rocm_view();
+        planner.labels();
+        planner.finish()
+    }
+}
+
+impl<'a> Planner<'a> {
+    fn finish(mut self) -> Plan {
+        if !self.awaited_pods.is_empty() {
+            let outputs: Vec<_> = self.held_back.iter().map(Output::to_string).collect();
+            let what = format!("a change to the {}", outputs.join(" and the "));
+            let level = if self.request.cleaning { Level::Error } else { Level::Warning };
+            self.plan.findings.push(waiting_for(&self.awaited_pods, &what, level));
+        }
+        self.plan
+    }
+
+    fn hold_back<'h>(&mut self, output: Output, holders: impl IntoIterator<Item = &'h Holder>) {
+        for holder in holders {
+            self.held_back.insert(output);
+            self.awaited_pods.insert(holder.pod());
+        }
+    }
+
+    fn holders_of(&self, plugin: StockPlugin) -> Vec<&'a Holder> {
+        self.holders.iter().filter(|holder| holder.device.issuer == Some(plugin)).collect()
+    }
+
+    /// Notes what `plugin` would offer once told to read its input.
+    fn will_offer(&mut self, plugin: StockPlugin, offer: holds::Offer) {
+        // A device that the kubelet no longer lists is lost already.
+        let offered = self.request.usage.offered.as_ref();
+        let at_stake = self.holders_of(plugin).into_iter().filter(|holder| {
+            !holds::covers(offer, holder) && offered.is_none_or(|it| it.contains(&holder.device))
+        });
+        self.plan.reload_hurts.insert(plugin, at_stake.map(Holder::pod).collect());
+    }
+
+    /// A plugin fails without the input that it was patched to read, so an unshared one stays.
+    fn is_still_read(&mut self, plugin: StockPlugin, path: &str) -> bool {
+        let plugins = self.request.plugins;
+        // One that is restarting just now shows only in the pods that it has served.
+        let is_unseen = plugins.running.iter().all(|process| process.plugin != plugin);
+        let is_read = plugins.readers(plugin).next().is_some()
+            || (is_unseen && !self.holders_of(plugin).is_empty());
+        self.plan.findings.extend(is_read.then(|| {
+            Code::InputLeftBehind.warning(
+                format!("{path} stays, with no sharing in it, because {plugin} may still read it"),
+                "take the mount out of the plugin's DaemonSet, then run the same command again",
+            )
+        }));
+        is_read
+    }
+
+    fn change(&mut self, output: Output, path: &str, before: Option<&Entry>, after: Option<Entry>) {
+        if before != after.as_ref() {
+            self.plan.changes.push(Change {
+                output,
+                path: path.into(),
+                before: before.cloned(),
+                after,
+            });
+        }
+    }
+
+    fn readable<T>(&mut self, output: Output, found: &'a host::Result<T>) -> Option<&'a T> {
+        found.as_ref().map_err(|error| self.plan.findings.push(write_failed(output, error))).ok()
+    }
+
+    fn fingerprint(&mut self, plugin: StockPlugin, meaning: &impl Hash) {
+        let mut hasher = DefaultHasher::new();
+        meaning.hash(&mut hasher);
+        self.plan.fingerprints.insert(plugin, hasher.finish());
+    }
+}
+
+/// Removals come first and from the inside out, then the rest from the outside in.
+fn diff(output: Output, standing: &Tree, wanted: &Tree) -> Vec<Change> {
+    let gone = standing.keys().rev().filter(|path| !wanted.contains_key(*path));
+    let new = wanted.keys().filter(|path| standing.get(*path) != wanted.get(*path));
+    let change = |path: &PathBuf| Change {
+        output,
+        path: path.clone(),
+        before: standing.get(path).cloned(),
+        after: wanted.get(path).cloned(),
+    };
+    gone.chain(new).map(change).collect()
+}

@@ -1,0 +1,55 @@
+//! Planning ROCm's view, which has a count for each GPU.
+
+use super::{Planner, diff};
+use crate::model::{Advertise, Gpu, Holder, Output, SkipReason, StockPlugin, Tree, Vendor};
+use crate::provision::rocm;
+
+const ROCM: StockPlugin = StockPlugin::Rocm;
+
+impl<'a> Planner<'a> {
+    pub(super) fn rocm_view(&mut self) {
+        let Some(standing) = self.readable(Output::RocmView, &self.found.rocm_view) else { return };
+        let (shares, inventory) = (self.request.shares, self.request.inventory);
+        let amd = inventory.gpus.iter().filter(|gpu| gpu.vendor == Vendor::Amd);
+        let mut gpus: Vec<_> = amd.map(|gpu| (gpu, self.rocm_count(gpu))).collect();
+
+        let mut is_held = false;
+        for (gpu, count) in &mut gpus {
+            let current = rocm::count_in(standing, gpu);
+            let hurt = self.beyond(gpu, *count, current);
+            if !hurt.is_empty() {
+                (*count, is_held) = (current, true);
+                self.hold_back(Output::RocmView, hurt);
+            }
+        }
+        gpus.retain(|(_, count)| *count > 0);
+        let is_wanted = shares.feeds_rocm
+            || is_held
+            || (!standing.is_empty() && self.is_still_read(ROCM, StockPlugin::ROCM_INPUT));
+        let wanted = if is_wanted { rocm::view(&gpus, &self.found.boot_id) } else { Tree::new() };
+        self.fingerprint(ROCM, &wanted);
+        self.plan.changes.extend(diff(Output::RocmView, standing, &wanted));
+    }
+
+    /// Where no GPU is meant for the plugin, it gets each one unshared, as it would without a view.
+    fn rocm_count(&self, gpu: &Gpu) -> u32 {
+        let shares = self.request.shares;
+        let mut ignored = shares.skipped.iter().filter(|it| it.reason == SkipReason::Ignored);
+        match shares.healthy().find(|allotment| allotment.gpu.id == gpu.id) {
+            Some(allotment) if allotment.advertise == Advertise::Stock => allotment.count,
+            _ => u32::from(!shares.feeds_rocm && ignored.all(|it| it.pci != gpu.id.pci)),
+        }
+    }
+
+    /// The holders of shares that the view has now, and would not have with `count`.
+    fn beyond(&self, gpu: &Gpu, count: u32, current: u32) -> Vec<&'a Holder> {
+        let mut holders = self.holders_of(ROCM);
+        holders.retain(|holder| {
+            holder
+                .device
+                .share
+                .is_some_and(|it| it.gpu == gpu.id && (count..current).contains(&it.index))
+        });
+        holders
+    }
+}

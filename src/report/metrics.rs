@@ -1,0 +1,75 @@
+//! The snapshot as Prometheus metrics. What is unknown has no series, rather than a zero.
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use crate::model::Snapshot;
+
+type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
+
+/// Since the agent started.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counts {
+    pub passes: u64,
+    pub passes_with_errors: u64,
+}
+
+pub fn metrics(snapshot: &Snapshot, counts: Counts) -> String {
+    let mut registry = Registry::with_prefix("gpushare");
+    registry.register("passes", "Passes over the host", ConstCounter::new(counts.passes));
+    let errors = ConstCounter::new(counts.passes_with_errors);
+    registry.register("errors", "Passes that ended with a finding of level error", errors);
+    let [healthy, wanted, advertised, in_use, held, findings] = [
+        ("gpu_healthy", "1 while the GPU is there, 0 once it has vanished"),
+        ("shares_wanted", "Shares that the configuration gives the GPU"),
+        ("shares_advertised", "Shares of the GPU that the kubelet lists"),
+        ("shares_in_use", "Shares of the GPU that containers hold"),
+        ("share_held", "1 for each share that a container holds"),
+        ("findings", "Findings of the last pass"),
+    ]
+    .map(|(name, help)| {
+        let gauges = Gauges::default();
+        registry.register(name, help, gauges.clone());
+        gauges
+    });
+
+    for allotment in &snapshot.shares.allotments {
+        let (gpu, usage) = (&allotment.gpu, &snapshot.usage);
+        let labels = vec![
+            ("gpu", gpu.id.to_string()),
+            ("uuid", gpu.uuid.clone().unwrap_or_default()),
+            ("vendor", gpu.vendor.to_string()),
+            ("model", gpu.model.clone().unwrap_or_default()),
+        ];
+        for (gauges, value) in [
+            (&healthy, Some(allotment.healthy.into())),
+            (&wanted, Some(allotment.count as usize)),
+            (&advertised, usage.advertised(gpu)),
+            (&in_use, usage.in_use(gpu)),
+        ] {
+            if let Some(value) = value {
+                gauges.get_or_create(&labels).set(value as i64);
+            }
+        }
+        for holder in usage.holders_of(gpu).into_iter().flatten() {
+            let who = [
+                ("namespace", holder.container.namespace.clone()),
+                ("pod", holder.container.pod.clone()),
+                ("container", holder.container.name.clone()),
+                ("share", holder.share()),
+            ];
+            held.get_or_create(&[&labels[..], &who].concat()).set(1);
+        }
+    }
+    for finding in &snapshot.findings {
+        let labels = vec![("level", finding.level.to_string()), ("code", finding.code.to_string())];
+        findings.get_or_create(&labels).inc();
+    }
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    encode(&mut text, &registry).ok();
+    text
+}

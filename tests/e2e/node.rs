@@ -1,0 +1,138 @@
+//! The rig's node, with a made-up T4, a device plugin and the agent.
+
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle, sleep};
+use std::time::{Duration, Instant};
+
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+use crate::hosts::{Card, Host};
+use crate::plugin;
+
+/// The rig's own, which the agent's root has in common with the kubelet and the pods.
+const SHARED: [&str; 3] = ["/dev", "/etc/nvidia", "/var/lib/kubelet"];
+
+/// Runs a shell command that must succeed, and returns its output.
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    let Output { status, stdout, stderr } =
+        Command::new("bash").args(["-ec", script]).output().unwrap();
+    assert!(status.success(), "{script}: {}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap().trim().into()
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let limit = Instant::now() + Duration::from_secs(120);
+    while !holds() {
+        assert!(
+            Instant::now() < limit,
+            "never happened: {what}\n{}",
+            sh("kubectl get pods -o wide")
+        );
+        sleep(Duration::from_millis(250));
+    }
+}
+
+pub struct Node {
+    pub host: Host,
+    agent: Option<Child>,
+    plugin_runs: Arc<AtomicBool>,
+    plugin_keeper: Option<JoinHandle<()>>,
+}
+
+impl Node {
+    /// `setup` is a shell command that runs before the plugin starts.
+    pub fn new(setup: &str) -> Self {
+        let host = Host::with(&[&Card::t4("0000:00:04.0", 0)]).on_gke();
+        for folder in SHARED {
+            host.folder(folder);
+            mount(Some(folder), &host.path(folder), None::<&str>, MsFlags::MS_BIND, None::<&str>)
+                .unwrap();
+        }
+        // /dev/zero's numbers, so that a container can really open it.
+        sh(&format!("mknod -m 666 /dev/nvidia0 c 1 5; {setup}"));
+        let plugin_runs = Arc::new(AtomicBool::new(true));
+        let runs = Arc::clone(&plugin_runs);
+        let plugin_keeper = Some(thread::spawn(move || keep_plugin_running(&runs)));
+        Self { host, agent: None, plugin_runs, plugin_keeper }
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_gpushare-agent"));
+        command.arg("--root").arg(self.host.root()).args(arguments.split_whitespace());
+        command
+    }
+
+    /// The exit status and the JSON report.
+    pub fn run(&self, arguments: &str) -> (i32, Value) {
+        let output = self.command(arguments).args(["--output", "json"]).output().unwrap();
+        (output.status.code().unwrap(), serde_json::from_slice(&output.stdout).unwrap())
+    }
+
+    pub fn configure(&self, settings: &str) {
+        self.host.write("/etc/gpushare/config.toml", settings);
+    }
+
+    pub fn start_agent(&mut self) {
+        let log = std::fs::File::create(self.host.path("/agent.log")).unwrap();
+        self.agent = Some(self.command("").stderr(log).spawn().unwrap());
+    }
+
+    pub fn stop_agent(&mut self) {
+        if let Some(mut agent) = self.agent.take() {
+            kill(Pid::from_raw(agent.id() as i32), Signal::SIGTERM).unwrap();
+            agent.wait().unwrap();
+        }
+    }
+
+    pub fn log(&self) -> String {
+        self.host.read("/agent.log").unwrap_or_default()
+    }
+
+    /// By the API server's word, and by the agent's.
+    #[track_caller]
+    pub fn comes_to_offer(&self, count: u64) {
+        let allocatable =
+            r"kubectl get node rig -o 'jsonpath={.status.allocatable.nvidia\.com/gpu}'";
+        eventually(&format!("{count} allocatable"), || {
+            sh(allocatable) == count.to_string()
+                && self.run("status").1["gpus"][0]["advertised"] == count
+        });
+    }
+}
+
+/// As the kubelet would keep a DaemonSet's pod running.
+fn keep_plugin_running(runs: &AtomicBool) {
+    while runs.load(Ordering::Relaxed) {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        let mut plugin = command.arg(plugin::ARGUMENT).stdin(Stdio::null()).spawn().unwrap();
+        while runs.load(Ordering::Relaxed) && plugin.try_wait().unwrap().is_none() {
+            sleep(Duration::from_millis(50));
+        }
+        plugin.kill().ok();
+        plugin.wait().unwrap();
+        sleep(Duration::from_millis(500));
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.stop_agent();
+        if thread::panicking() {
+            println!("the agent's log:\n{}", self.log());
+        }
+        self.plugin_runs.store(false, Ordering::Relaxed);
+        self.plugin_keeper.take().unwrap().join().ok();
+        // Before the host's folder is deleted, which must not reach into them.
+        SHARED
+            .iter()
+            .for_each(|folder| umount2(&self.host.path(folder), MntFlags::MNT_DETACH).unwrap());
+        sh("kubectl delete pods --all; rm -rf /dev/nvidia* /dev/gpushare /etc/nvidia/*");
+    }
+}

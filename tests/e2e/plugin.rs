@@ -1,0 +1,121 @@
+//! A device plugin that behaves as GKE's old one does.
+//!
+//! It reads `gpu_config.json` once, takes each `/dev/nvidiaN` for a GPU, notices new names but
+//! not lost ones, and dies on SIGTERM.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+use std::pin::Pin;
+use std::time::Duration;
+
+use tokio::net::UnixListener;
+use tokio::time::{interval, sleep};
+use tokio_stream::wrappers::{IntervalStream, UnixListenerStream};
+use tokio_stream::{Stream, StreamExt};
+use tonic::transport::Server;
+use tonic::{Request, Response, Status};
+
+mod api {
+    include!(concat!(env!("OUT_DIR"), "/tests/v1beta1.rs"));
+}
+
+use api::device_plugin_server::{DevicePlugin, DevicePluginServer};
+use api::registration_client::RegistrationClient;
+
+pub const ARGUMENT: &str = "--be-the-plugin";
+const FOLDER: &str = "/var/lib/kubelet/device-plugins";
+
+#[derive(Clone, Copy)]
+struct Plugin {
+    replicas: Option<u64>,
+}
+
+pub fn serve() -> ! {
+    let config = fs::read_to_string("/etc/nvidia/gpu_config.json").unwrap_or("{}".into());
+    let config: serde_json::Value = config.parse().unwrap();
+    let plugin = Plugin { replicas: config["GPUSharingConfig"]["MaxSharedClientsPerGPU"].as_u64() };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    loop {
+        runtime.block_on(serve_one_kubelet(plugin));
+    }
+}
+
+/// Returns when the socket has gone: a kubelet deletes all of them as it starts.
+async fn serve_one_kubelet(plugin: Plugin) {
+    let endpoint = format!("nvidiaGPU-{}.sock", std::process::id());
+    let socket = Path::new(FOLDER).join(&endpoint);
+    let incoming = UnixListenerStream::new(UnixListener::bind(&socket).unwrap());
+    let server = Server::builder().serve_with_incoming(DevicePluginServer::new(plugin), incoming);
+    let server = tokio::spawn(server);
+    let introduction = api::Introduction {
+        version: "v1beta1".into(),
+        endpoint,
+        resource: "nvidia.com/gpu".into(),
+    };
+    let mut is_registered = false;
+    while socket.exists() {
+        is_registered = is_registered || register(introduction.clone()).await.is_some();
+        sleep(Duration::from_millis(10)).await;
+    }
+    server.abort();
+}
+
+async fn register(introduction: api::Introduction) -> Option<()> {
+    let kubelet = tonic::transport::Endpoint::from_shared(format!("unix://{FOLDER}/kubelet.sock"));
+    let mut client = RegistrationClient::new(kubelet.ok()?.connect().await.ok()?);
+    client.register(introduction).await.ok().map(drop)
+}
+
+fn names_in_dev() -> impl Iterator<Item = String> {
+    let names =
+        fs::read_dir("/dev").unwrap().flatten().map(|it| it.file_name().display().to_string());
+    names.filter(|name| name.strip_prefix("nvidia").is_some_and(|it| it.parse::<u32>().is_ok()))
+}
+
+#[tonic::async_trait]
+impl DevicePlugin for Plugin {
+    type ListAndWatchStream = Pin<Box<dyn Stream<Item = Result<api::DeviceList, Status>> + Send>>;
+
+    async fn get_device_plugin_options(
+        &self,
+        _: Request<api::Empty>,
+    ) -> Result<Response<api::Empty>, Status> {
+        Ok(Response::new(api::Empty {}))
+    }
+
+    async fn list_and_watch(
+        &self,
+        _: Request<api::Empty>,
+    ) -> Result<Response<Self::ListAndWatchStream>, Status> {
+        let (replicas, mut names) = (self.replicas, BTreeSet::new());
+        let lists =
+            IntervalStream::new(interval(Duration::from_millis(200))).filter_map(move |_| {
+                let known = names.len();
+                names.extend(names_in_dev());
+                let ids = names.iter().flat_map(|name| match replicas {
+                    Some(count) => (0..count).map(|k| format!("{name}/vgpu{k}")).collect(),
+                    None => vec![name.clone()],
+                });
+                let devices = ids.map(|id| api::Device { id, health: "Healthy".into() }).collect();
+                (names.len() > known).then_some(Ok(api::DeviceList { devices }))
+            });
+        Ok(Response::new(Box::pin(lists)))
+    }
+
+    async fn allocate(
+        &self,
+        claims: Request<api::Claims>,
+    ) -> Result<Response<api::Grants>, Status> {
+        let node = |id: &String| api::Node {
+            container_path: "/dev/gpu".into(),
+            host_path: format!("/dev/{}", id.split('/').next().unwrap()),
+            permissions: "rw".into(),
+        };
+        let grant =
+            |claim: &api::Claim| api::Grant { devices: claim.ids.iter().map(node).collect() };
+        Ok(Response::new(api::Grants {
+            containers: claims.get_ref().containers.iter().map(grant).collect(),
+        }))
+    }
+}

@@ -1,0 +1,101 @@
+use serde_json::Value;
+
+use crate::node::{Node, eventually, sh};
+use crate::pods::Pod;
+
+pub const ALL: [(&str, fn()); 5] = [
+    ("turning sharing on waits for a pod", turning_sharing_on),
+    ("lowering the count waits for a pod", lowering_the_count),
+    ("clean waits for a pod", cleaning),
+    ("an ln -sf loop is taken over while its pods run", adopting),
+    ("with --force the pod is lost, so the others could fail", forcing),
+];
+
+const LN_LOOP: &str = "for n in 1 2 3; do ln -sf /dev/nvidia0 /dev/nvidia$n; done";
+
+fn names_as_awaited(report: &Value, pod: &Pod) -> bool {
+    let mut findings = report["findings"].as_array().unwrap().iter();
+    let name = format!("default/{}", pod.0);
+    findings.any(|it| {
+        it["code"] == "waiting-for-pods" && it["message"].as_str().unwrap().contains(&name)
+    })
+}
+
+#[track_caller]
+fn agent_waits_for(node: &Node, pod: &Pod) {
+    eventually("the log names the pod", || node.log().contains(&format!("default/{}", pod.0)));
+    let status = node.run("status").1;
+    assert!(names_as_awaited(&status, pod), "{status}");
+}
+
+fn turning_sharing_on() {
+    let mut node = Node::new("true");
+    node.comes_to_offer(1);
+    let pod = Pod::run("holder");
+    node.start_agent();
+    agent_waits_for(&node, &pod);
+    assert_eq!(node.run("doctor").0, 1);
+    pod.survives_restarts(&node, 1);
+    assert!(!node.host.has("/etc/nvidia/gpu_config.json"));
+
+    pod.delete();
+    node.comes_to_offer(4);
+    assert_eq!(node.run("doctor").0, 0);
+}
+
+fn lowering_the_count() {
+    let mut node = Node::new("true");
+    node.start_agent();
+    node.comes_to_offer(4);
+    let pod = Pod::on_share(&node, 4, "-s3");
+    node.configure("shares = 2");
+    agent_waits_for(&node, &pod);
+    pod.survives_restarts(&node, 4);
+
+    pod.delete();
+    node.comes_to_offer(2);
+}
+
+fn cleaning() {
+    let node = Node::new("true");
+    node.comes_to_offer(1);
+    assert_eq!(node.run("--once").0, 0);
+    node.comes_to_offer(4);
+    let pod = Pod::run("holder");
+    let (status, report) = node.run("clean");
+    assert!(status == 1 && names_as_awaited(&report, &pod), "{report}");
+    pod.survives_restarts(&node, 4);
+
+    pod.delete();
+    eventually("clean goes through", || node.run("clean").0 == 0);
+    node.comes_to_offer(1);
+    assert_eq!(
+        sh("ls /etc/nvidia; ls -d /dev/nvidia* /dev/gpushare 2>/dev/null || true"),
+        "/dev/nvidia0"
+    );
+}
+
+fn adopting() {
+    let mut node = Node::new(LN_LOOP);
+    node.comes_to_offer(4);
+    let pod = Pod::on_share(&node, 4, "nvidia3");
+    node.configure("advertise = 'links'\nadopt_links = true\nshares = 1");
+    node.start_agent();
+    agent_waits_for(&node, &pod);
+    assert!(sh("readlink /dev/nvidia3").starts_with("gpushare/"));
+    node.comes_to_offer(2);
+    pod.survives_restarts(&node, 2);
+
+    pod.delete();
+    node.comes_to_offer(1);
+}
+
+fn forcing() {
+    let node = Node::new("true");
+    assert_eq!(node.run("--once --advertise links --shares 2").0, 0);
+    node.comes_to_offer(2);
+    let pod = Pod::on_share(&node, 2, "-s1");
+    assert_eq!(node.run("clean --force").0, 0);
+    pod.end_container();
+    eventually("the container cannot start", || pod.status().to_string().contains("/dev/nvidia1"));
+}
