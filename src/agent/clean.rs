@@ -18,7 +18,7 @@ pub async fn clean(host: &Host, sources: &Sources) -> Result<Ending, Refusal> {
     let lock = Lock::take(host).map_err(Refusal::Failed)?;
     let mut agent = Agent::new(host, Memory::load(host), lock);
     let (settings, survey) = survey_for_nothing(host, sources, &mut agent.memory).await;
-    let signalling = if settings.signal_plugins { Signalling::AtOnce } else { Signalling::Off };
+    let signalling = if settings.signal_plugins { Signalling::LastChance } else { Signalling::Off };
     let work = agent.carry_out(survey, Vec::new(), signalling).work;
 
     let Agent { mut snapshot, memory, .. } = agent;

@@ -15,6 +15,8 @@ pub enum Signalling {
     Off,
     /// For a command, which will not be there later.
     AtOnce,
+    /// For `clean`, which must not forget a signal that is still owed: that is an error.
+    LastChance,
     /// A plugin that was told a moment ago is told again only once its input has settled.
     Damped,
 }
@@ -42,6 +44,7 @@ pub fn tell_plugins(
     }
     let lost_links =
         applied.made.iter().any(|it| it.output == Output::FanOut && it.after.is_none());
+    let owed = if signalling == Signalling::LastChance { Level::Error } else { Level::Warning };
     let mut told = Told::default();
     for (plugin, output) in [
         (StockPlugin::Gke, Output::GkeConfig),
@@ -70,11 +73,7 @@ pub fn tell_plugins(
         match (signalling, at_stake) {
             _ if stale.is_empty() => {}
             (_, Some(pods)) => {
-                told.findings.push(waiting_for(
-                    pods,
-                    &format!("reloading {plugin}"),
-                    Level::Warning,
-                ));
+                told.findings.push(waiting_for(pods, &format!("reloading {plugin}"), owed));
             }
             (Signalling::Off, _) => {
                 told.findings.push(untold(plugin, "`signal_plugins` is off", "turn that on"));
@@ -82,7 +81,7 @@ pub fn tell_plugins(
             (Signalling::Damped, _) if !feed.is_settled(now, seconds_in_ticks(1)) => {
                 told.has_deferred = true
             }
-            (Signalling::AtOnce | Signalling::Damped, _) => {
+            (Signalling::AtOnce | Signalling::LastChance | Signalling::Damped, _) => {
                 for process in stale {
                     match tell_to_reread(plugin, process) {
                         Ok(()) => {
@@ -90,7 +89,8 @@ pub fn tell_plugins(
                             told.plugins.insert(plugin);
                         }
                         Err(error) => {
-                            told.findings.push(untold(plugin, &error.to_string(), HOST_PID))
+                            let finding = untold(plugin, &error.to_string(), HOST_PID);
+                            told.findings.push(Finding { level: owed, ..finding });
                         }
                     }
                 }

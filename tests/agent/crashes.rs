@@ -107,8 +107,8 @@ fn after_a_kill_at_any_write_no_file_is_half_written_and_the_next_pass_converges
 #[test]
 fn after_a_failure_of_any_write_the_next_pass_converges() {
     at_every_write("error=ENOSPC", |run, at| {
-        let is_explained =
-            run.finding("write-failed").is_some_and(|it| it.contains("free some space"));
+        let finding = run.finding("write-failed").or(run.finding("plugin-not-reloaded"));
+        let is_explained = finding.is_some_and(|it| it.contains("No space left"));
         assert!(run.status == Some(0) || (run.status == Some(1) && is_explained), "{at}: {run:?}");
     });
 }

@@ -39,10 +39,11 @@ impl Probe {
     }
 
     async fn ask(&self) -> Reply {
+        let Library { file, dev } = &self.library;
         // This path still works after an upgrade has replaced the executable.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("gpushare-agent").args(["ask-nvml", "--library"]).arg(&self.library.file);
-        if let Some(dev) = &self.library.dev {
+        command.arg0("gpushare-agent").args(["ask-nvml", "--library"]).arg(file);
+        if let Some(dev) = dev {
             command.arg("--dev").arg(dev);
         }
         command.args(self.gpus.iter().map(|(pci, _)| pci.to_string()));

@@ -49,8 +49,7 @@ fn event() -> impl Strategy<Value = Event> {
 }
 
 fn config() -> Config {
-    let mut config =
-        Config { failure_persistence: None, max_shrink_iters: 200, ..Config::default() };
+    let mut config = Config { failure_persistence: None, ..Config::default() };
     if std::env::var_os("PROPTEST_CASES").is_none() {
         config.cases = 40;
     }
