@@ -11,13 +11,18 @@ use super::tell::Signalling;
 use super::{Ending, Refusal};
 use crate::config::{Settings, Sources};
 use crate::host::{self, Host};
-use crate::model::Code;
+use crate::kubelet::ask_kubelet;
+use crate::model::{Code, Level, Work};
+use crate::policy::stalled_finding;
 use crate::provision::{Ledger, remove_traces, write_failed};
 
 pub async fn clean(host: &Host, sources: &Sources) -> Result<Ending, Refusal> {
     let lock = Lock::take(host).map_err(Refusal::Failed)?;
     let mut agent = Agent::new(host, Memory::load(host), lock);
     let (settings, survey) = survey_for_nothing(host, sources, &mut agent.memory).await;
+    if survey.kubelet.is_stalled() && survey.snapshot.has(Code::WaitingForPods) {
+        return Ok(Ending { snapshot: survey.snapshot, work: Work::default() });
+    }
     let signalling = if settings.signal_plugins { Signalling::LastChance } else { Signalling::Off };
     let work = agent.carry_out(survey, Vec::new(), signalling).work;
 
@@ -49,7 +54,8 @@ async fn survey_for_nothing(
     memory: &mut Memory,
 ) -> (Settings, Survey) {
     let remembered = memory.settings.clone();
-    let own = sources.load(host).ok();
+    let loaded = sources.load(host);
+    let own = loaded.clone().ok();
     // An earlier run's --force is no leave to cost a pod now.
     let force = sources.force.or(own.as_ref().map(|settings| settings.force)).unwrap_or(false);
     let own_root = own.as_ref().and_then(|settings| settings.kubelet_root.clone());
@@ -58,6 +64,17 @@ async fn survey_for_nothing(
     settings.kubelet_root = own_root.or(settings.kubelet_root);
 
     let inventory = look(host, memory).unwrap_or_else(|_| memory.recall.last_inventory());
-    let survey = survey(host, memory, &settings, &inventory, None).await;
+    let kubelet = ask_kubelet(host, settings.kubelet_root.as_deref()).await;
+    let mut survey = survey(host, memory, &settings, &inventory, None, kubelet);
+    if let Err(error) = loaded {
+        let message = format!(
+            "{error}; `clean` goes on without the configuration's `kubelet_root` and other keys"
+        );
+        survey.snapshot.add(Code::BadConfig.warning(message, error.fix));
+    }
+    if survey.kubelet.is_stalled() && !force && !survey.plan.changes.is_empty() {
+        survey.plan.changes.clear();
+        survey.snapshot.add(stalled_finding(Level::Error));
+    }
     (settings, survey)
 }

@@ -8,7 +8,7 @@ use super::survey::{Survey, decide, look, survey};
 use crate::config::Sources;
 use crate::discover::nvml;
 use crate::host::Host;
-use crate::kubelet::nfd_reads;
+use crate::kubelet::{ask_kubelet, nfd_reads};
 use crate::model::text::listed;
 use crate::model::{Change, Check, Evidence, KubeletReply, Level, Snapshot, Vendor};
 use crate::policy::{advertised_differs, diagnose, not_applied};
@@ -68,13 +68,12 @@ pub async fn doctor(host: &Host, sources: &Sources) -> Result<(Snapshot, Vec<Che
 }
 
 async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Survey, Refusal> {
-    let (settings, last_findings) = match memory.settings.take() {
+    let (own, last) = (sources.load(host), memory.settings.take());
+    // Whichever settings count, the kubelet is looked for where either of them says.
+    let kubelet_root = own.iter().chain(&last).find_map(|settings| settings.kubelet_root.clone());
+    let (settings, last_findings) = match last {
         Some(settings) if !sources.are_given() => (settings, std::mem::take(&mut memory.findings)),
-        last => {
-            let mut settings = sources.load(host)?;
-            settings.kubelet_root = settings.kubelet_root.or(last.and_then(|it| it.kubelet_root));
-            (settings, Vec::new())
-        }
+        _ => (own?, Vec::new()),
     };
     let mut inventory = look(host, &mut memory).map_err(Refusal::Failed)?;
     let probe = nvml::probe(host, &inventory, &memory.recall);
@@ -83,12 +82,13 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
         inventory = look(host, &mut memory).map_err(Refusal::Failed)?;
     }
     let decision = decide(&settings, &inventory)?;
-    let mut survey = survey(host, &mut memory, &settings, &inventory, Some(decision)).await;
+    let kubelet = ask_kubelet(host, kubelet_root.as_deref()).await;
+    let mut survey = survey(host, &mut memory, &settings, &inventory, Some(decision), kubelet);
     last_findings.into_iter().for_each(|finding| survey.snapshot.add(finding));
     Ok(survey)
 }
 
-/// The nodes that a container needs, and that not every user may open. Card nodes it can do without.
+/// The nodes that not every user may open, less the card nodes, which a container can do without.
 fn guarded_nodes(host: &Host, snapshot: &Snapshot) -> Vec<(PathBuf, Option<u32>)> {
     const OTHERS: u32 = 0o006;
     const GROUP: u32 = 0o060;

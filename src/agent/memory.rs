@@ -25,7 +25,7 @@ pub struct Memory {
     pub feeds: BTreeMap<StockPlugin, Feed>,
     /// Plugins whose input may have changed without their [`Feed`] having heard of it.
     pub unsettled: BTreeSet<StockPlugin>,
-    /// Whether the node has counted as GKE. The socket that shows it goes with each kubelet restart.
+    /// Whether the node has counted as GKE. Its plugin's socket goes with each kubelet restart.
     pub on_gke: bool,
     /// Of the last pass.
     pub settings: Option<Settings>,

@@ -11,8 +11,8 @@ use crate::config::Settings;
 use crate::discover::nvml;
 use crate::host::Host;
 use crate::kubelet::ask_kubelet;
-use crate::model::{Change, Finding, Inventory, KubeletReply, Snapshot, Work};
-use crate::policy::Decision;
+use crate::model::{Change, Finding, Inventory, KubeletReply, Level, Snapshot, Work};
+use crate::policy::{Decision, stalled_finding};
 use crate::provision::{self, write_failed};
 
 /// The holder of the lock, and of all state between passes.
@@ -88,9 +88,19 @@ impl Agent {
     }
 
     pub async fn pass(&mut self, outlook: Outlook, signalling: Signalling) -> Passed {
-        let Outlook { settings, inventory, decision, findings } = outlook;
+        let Outlook { mut settings, inventory, mut decision, mut findings } = outlook;
+        let kubelet = ask_kubelet(&self.host, settings.kubelet_root.as_deref()).await;
+        if kubelet.is_stalled()
+            && !settings.force
+            && let Some(last) = self.memory.settings.clone()
+            && let Ok(as_before) = decide(&last, &inventory)
+            && !decision.shares.keeps_ids_of(&as_before.shares)
+        {
+            (settings, decision) = (Settings { force: false, ..last }, as_before);
+            findings.push(stalled_finding(Level::Warning));
+        }
         let survey =
-            survey(&self.host, &mut self.memory, &settings, &inventory, Some(decision)).await;
+            survey(&self.host, &mut self.memory, &settings, &inventory, Some(decision), kubelet);
         let signalling = if settings.signal_plugins { signalling } else { Signalling::Off };
         self.memory.settings = Some(settings);
         self.carry_out(survey, findings, signalling)

@@ -1,12 +1,12 @@
-//! The half of a pass that only reads: look at the host, ask the kubelet, decide, plan.
+//! The half of a pass that only reads: look at the host, decide, plan.
 
 use super::Refusal;
 use super::memory::Memory;
 use crate::config::Settings;
 use crate::discover::{self, nvml};
 use crate::host::Host;
-use crate::kubelet::{ask_kubelet, find_plugins};
-use crate::model::{Code, Finding, Inventory, KubeletReply, Plugins, Snapshot};
+use crate::kubelet::find_plugins;
+use crate::model::{Code, Finding, Inventory, KubeletReply, Plugins, Snapshot, overridden};
 use crate::policy::{self, Decision, TooManyShares};
 use crate::provision::{Found, Ledger, Plan, Request, StoredLedger};
 
@@ -34,16 +34,17 @@ pub fn decide(settings: &Settings, inventory: &Inventory) -> Result<Decision, Re
 }
 
 /// `clean` has no `decision`: it wants nothing.
-pub async fn survey(
+pub fn survey(
     host: &Host,
     memory: &mut Memory,
     settings: &Settings,
     inventory: &Inventory,
     decision: Option<Decision>,
+    kubelet: KubeletReply,
 ) -> Survey {
     let mut plugins = find_plugins(host);
     plugins.on_gke |= memory.on_gke;
-    let kubelet = ask_kubelet(host, settings.kubelet_root.as_deref()).await;
+
     memory.witness.hear(&kubelet);
     let found = Found::read(host);
     let usage =
@@ -79,6 +80,10 @@ pub async fn survey(
     };
     let mut plan = Plan::new(&request, &found, &memory.link_names);
     findings.append(&mut plan.findings);
+    if settings.force && !usage.holders.is_empty() {
+        let careful = Plan::new(&Request { force: false, ..request }, &found, &memory.link_names);
+        findings.extend(overridden(&careful.awaited_pods));
+    }
     let snapshot = Snapshot { usage, ..Snapshot::new(shares, findings) };
     Survey { snapshot, plugins, kubelet, found, stored, known, plan }
 }

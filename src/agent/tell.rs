@@ -29,7 +29,7 @@ pub struct Told {
     pub findings: Vec<Finding>,
 }
 
-/// `memory.unsettled` holds what earlier passes left untold, and is left holding what this one does.
+/// `memory.unsettled` carries what is left untold from one pass to the next.
 pub fn tell_plugins(
     host: &Host,
     memory: &mut Memory,
@@ -103,6 +103,6 @@ pub fn tell_plugins(
 fn untold(plugin: StockPlugin, why: &str, remedy: &str) -> Finding {
     Code::PluginNotReloaded.warning(
         format!("{plugin} was not told that its input has changed: {why}"),
-        format!("delete the plugin's pod so that it starts again, or {remedy}"),
+        format!("{remedy}; or delete the plugin's pod, once no pod holds one of its GPUs"),
     )
 }

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
@@ -26,7 +25,7 @@ pub struct Args {
     pub command: Option<Command>,
 
     /// Make the shares and exit
-    #[arg(long, env = "GPUSHARE_ONCE", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "GPUSHARE_ONCE", value_parser = switch)]
     pub once: bool,
 
     /// With --once, wait this long for GPUs that lack a driver or nodes, such as 90s or 10m
@@ -34,15 +33,15 @@ pub struct Args {
     pub wait: Option<Duration>,
 
     /// Show what would change, and change nothing
-    #[arg(long, env = "GPUSHARE_DRY_RUN", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "GPUSHARE_DRY_RUN", value_parser = switch)]
     pub dry_run: bool,
 
     /// Do not wait for pods, and override someone else's sharing in GKE's gpu_config.json
-    #[arg(long, env = "GPUSHARE_FORCE", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "GPUSHARE_FORCE", value_parser = switch)]
     force: bool,
 
     /// Take over someone else's /dev/nvidiaN links, under the same names
-    #[arg(long, env = "GPUSHARE_ADOPT_LINKS", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "GPUSHARE_ADOPT_LINKS", value_parser = switch)]
     adopt_links: bool,
 
     #[command(flatten, next_help_heading = "Options of every command")]
@@ -101,7 +100,7 @@ pub enum Command {
     /// Undo everything that the agent made, even with a broken configuration
     Clean {
         /// Show what would change, and change nothing
-        #[arg(long, env = "GPUSHARE_DRY_RUN", value_parser = BoolishValueParser::new())]
+        #[arg(long, env = "GPUSHARE_DRY_RUN", value_parser = switch)]
         dry_run: bool,
         /// Do not wait for pods that hold a share
         #[arg(long)]
@@ -131,6 +130,15 @@ pub enum Form {
 pub enum LabelFormat {
     Nfd,
     Kubelet,
+}
+
+/// A template often leaves a variable set and empty.
+fn switch(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" | "" => Ok(false),
+        _ => Err("its GPUSHARE_ variable must be true or false"),
+    }
 }
 
 /// Exits with 2 on bad usage, and with 0 after `--help`.

@@ -34,12 +34,13 @@ const TIME_LIMIT: Duration = Duration::from_secs(3);
 const WARM_UP: Duration = Duration::from_secs(15);
 const MAX_REPLY_BYTES: usize = 32 << 20;
 
-/// Without a `root`, the usual ones are tried, and then a running kubelet's `--root-dir`.
-pub async fn ask_kubelet(host: &Host, root: Option<&Path>) -> KubeletReply {
-    let usual = root.map_or(USUAL_ROOTS.map(PathBuf::from).into(), |root| vec![root.into()]);
-    let searched = [()].into_iter().filter(|()| root.is_none()).flat_map(|()| roots_in_use(host));
+/// Tries the `configured` root, the usual ones, and then a running kubelet's `--root-dir`. So a
+/// mistake in the setting does not leave the pods unprotected.
+pub async fn ask_kubelet(host: &Host, configured: Option<&Path>) -> KubeletReply {
+    let known = configured.map(Into::into).into_iter().chain(USUAL_ROOTS.map(PathBuf::from));
+    let searched = std::iter::once_with(|| roots_in_use(host)).flatten();
     let mut reply = KubeletReply::Absent;
-    for root in usual.into_iter().chain(searched) {
+    for root in known.chain(searched) {
         let socket = root.join("pod-resources/kubelet.sock");
         match connect(host, &socket) {
             Ok(connection) => {
@@ -48,10 +49,13 @@ pub async fn ask_kubelet(host: &Host, root: Option<&Path>) -> KubeletReply {
                     Ok(Err(error)) => error.to_string(),
                     Err(_) => format!("no answer in {} s", TIME_LIMIT.as_secs()),
                 };
-                return KubeletReply::Silent { socket, cause };
+                return KubeletReply::Silent { socket, cause, is_stalled: true };
             }
-            Err(error) if error.kind() == ErrorKind::NotFound || reply != KubeletReply::Absent => {}
-            Err(error) => reply = KubeletReply::Silent { socket, cause: error.to_string() },
+            Err(_) if reply != KubeletReply::Absent => {}
+            Err(error) if error.kind() == ErrorKind::NotFound && configured.is_none() => {}
+            Err(error) => {
+                reply = KubeletReply::Silent { socket, cause: error.to_string(), is_stalled: false }
+            }
         }
     }
     reply

@@ -56,6 +56,7 @@ pub enum Code {
     PluginLimit,
     PluginNotPatched,
     PluginNotReloaded,
+    PodsOverridden,
     ReadFailed,
     RenderGroup,
     RuleUnmatched,

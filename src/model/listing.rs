@@ -13,8 +13,16 @@ pub enum KubeletReply {
     Silent {
         socket: PathBuf,
         cause: String,
+        /// It took the connection, so it is up and its pods are running.
+        is_stalled: bool,
     },
     Answered(Listing),
+}
+
+impl KubeletReply {
+    pub fn is_stalled(&self) -> bool {
+        matches!(self, Self::Silent { is_stalled: true, .. })
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

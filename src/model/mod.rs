@@ -23,4 +23,4 @@ pub use listing::{Container, DeviceName, Holding, KubeletReply, Listing};
 pub use plugin::{Claim, InputState, PluginProcess, Plugins, ProcessId, StockPlugin};
 pub use shares::{Advertise, Allotment, MAX_SHARES_PER_GPU, Replicas, Shares};
 pub use snapshot::Snapshot;
-pub use usage::{DevNames, Device, Holder, Usage, waiting_for};
+pub use usage::{DevNames, Device, Holder, Usage, overridden, waiting_for};

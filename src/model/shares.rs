@@ -57,6 +57,16 @@ impl Shares {
         self.healthy().map(|allotment| allotment.count).sum()
     }
 
+    /// Whether every device id of `earlier` is still one. Turning sharing on renames them.
+    pub fn keeps_ids_of(&self, earlier: &Self) -> bool {
+        earlier.healthy().all(|was| {
+            self.healthy().any(|now| {
+                (now.gpu.id, now.advertise) == (was.gpu.id, was.advertise)
+                    && (now.count == was.count || (2..now.count).contains(&was.count))
+            })
+        })
+    }
+
     pub fn pending(&self) -> impl Iterator<Item = &Skipped> {
         self.skipped.iter().filter(|skipped| skipped.reason.is_pending())
     }

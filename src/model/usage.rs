@@ -98,13 +98,23 @@ impl Holder {
     }
 }
 
-/// The finding for work that is held back for pods. It names every pod.
+/// The finding for work that is held back for pods.
 pub fn waiting_for(pods: &BTreeSet<String>, what: &str, level: Level) -> Finding {
-    let pods = pods.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
     Code::WaitingForPods.at(
         level,
-        format!("{what} waits, because it would take a device from these pods: {pods}"),
-        "let them end, or delete them: a running agent then goes on by itself, and a command can \
-         be run again; --force goes ahead now, and they may fail at their next restart",
+        format!("{what} waits, because it would take a device from these pods: {}", all(pods)),
+        "let them end, with `kubectl cordon` to keep new ones off: a running agent then goes on by \
+         itself, and a command can be run again; --force goes ahead now, at their cost",
     )
+}
+
+/// The finding for work that would have waited, but for `force`.
+pub fn overridden(pods: &BTreeSet<String>) -> Option<Finding> {
+    let message = format!("`force` takes a device from these pods: {}", all(pods));
+    let fix = "delete them soon, since they may fail at their next restart";
+    (!pods.is_empty()).then(|| Code::PodsOverridden.warning(message, fix))
+}
+
+fn all(pods: &BTreeSet<String>) -> String {
+    pods.iter().map(String::as_str).collect::<Vec<_>>().join(", ")
 }

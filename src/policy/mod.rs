@@ -14,5 +14,5 @@ pub use doctor::{advertised_differs, diagnose, not_applied};
 pub use feed::Feed;
 pub use shares::{Decision, TooManyShares, decide};
 pub use stock::plugin_findings;
-pub use usage::{kubelet_finding, usage};
+pub use usage::{kubelet_finding, stalled_finding, usage};
 pub use witness::Witness;

@@ -165,13 +165,14 @@ impl Node<'_> {
             StockPlugin::Rocm => process.reads_input == Some(false),
             _ => process.id.is_some() && !process.filters_gpus,
         };
-        let (level, verb) =
-            match self.usage.offered.is_some() || self.running.iter().any(offers_all) {
-                _ if ignored.is_empty() => return None,
-                true => (Level::Error, "offers"),
-                false if self.stock.is_empty() || self.plugin == StockPlugin::Rocm => return None,
-                false => (Level::Warning, "may offer"),
-            };
+        // ROCm's view leaves the GPU out, so it is listed only until the plugin has restarted.
+        let is_listed = self.usage.offered.is_some() && self.plugin != StockPlugin::Rocm;
+        let (level, verb) = match is_listed || self.running.iter().any(offers_all) {
+            _ if ignored.is_empty() => return None,
+            true => (Level::Error, "offers"),
+            false if self.stock.is_empty() || self.plugin == StockPlugin::Rocm => return None,
+            false => (Level::Warning, "may offer"),
+        };
         let plugin = self.running.first().map_or(self.plugin, |process| process.plugin);
         Some(Code::IgnoredGpuOffered.at(
             level,

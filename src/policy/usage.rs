@@ -6,8 +6,8 @@ use std::path::Path;
 use super::hashed_ids::{self, Traced};
 use super::witness::Witness;
 use crate::model::{
-    Code, DevNames, Device, DeviceName, Finding, Gpu, Holder, Inventory, KubeletReply, PciAddress,
-    ShareId, StockPlugin, Usage,
+    Code, DevNames, Device, DeviceName, Finding, Gpu, Holder, Inventory, KubeletReply, Level,
+    PciAddress, ShareId, StockPlugin, Usage,
 };
 
 pub fn usage(
@@ -39,15 +39,27 @@ pub fn usage(
 }
 
 pub fn kubelet_finding(reply: &KubeletReply) -> Option<Finding> {
-    let KubeletReply::Silent { socket, cause } = reply else { return None };
+    let KubeletReply::Silent { socket, cause, .. } = reply else { return None };
     Some(Code::KubeletUnreachable.warning(
         format!(
             "the kubelet does not answer at {} ({cause}), so only pods that it listed earlier in \
              this boot are protected",
             socket.display()
         ),
-        "run as root, and see that the kubelet is up; before it has started, this is normal",
+        "run as root, and check the kubelet and any `kubelet_root`; before it has started, this \
+         is normal",
     ))
+}
+
+/// For a kubelet that is up but does not answer, when nobody knows what a change would take.
+pub fn stalled_finding(level: Level) -> Finding {
+    Code::WaitingForPods.at(
+        level,
+        "the change waits, because it may take devices from pods and the kubelet does not say \
+         which",
+        "try again once the kubelet answers, as a running agent does by itself; --force goes \
+         ahead now",
+    )
 }
 
 struct Tracer<'a> {

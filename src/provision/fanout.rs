@@ -178,7 +178,11 @@ impl Dev<'_> {
             if links.len() >= allotment.count as usize {
                 findings.push(Code::ForeignLinks.warning(
                     format!("{found}, so it has more names than the {} wanted", allotment.count),
-                    "stop what makes them, and take them over with --adopt-links; or raise `shares`",
+                    format!(
+                        "stop what makes them, and take them over with `--adopt-links \
+                         --shares {}`; a lower count removes the free ones",
+                        links.len() + 1
+                    ),
                 ));
             } else if !links.is_empty() {
                 findings.push(Code::ForeignLinks.info(
@@ -198,7 +202,11 @@ impl Dev<'_> {
         let stray: Vec<_> = others.iter().filter(|it| it.1.is_none()).map(|it| it.0).collect();
         if !stray.is_empty() {
             findings.push(Code::ForeignLinks.warning(
-                format!("someone else's links do not lead straight to a GPU's node, and are not counted: {}", paths(&stray)),
+                format!(
+                    "someone else's links do not lead straight to a GPU's node, and are not \
+                     counted: {}",
+                    paths(&stray)
+                ),
                 "remove them: a plugin that scans /dev offers them to pods",
             ));
         }

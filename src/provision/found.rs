@@ -93,9 +93,14 @@ impl Found {
 
     /// Whether a file stands that is only ever written after a ledger.
     pub fn implies_a_ledger(&self) -> bool {
-        let is = |found: &Result<Option<Entry>>, ours: fn(&str) -> bool| matches!(found, Ok(Some(Entry::File(content))) if str::from_utf8(content).is_ok_and(ours));
-        is(&self.labels, labels::is_ours) || is(&self.nvidia_config, nvidia::is_ours)
+        text_of(&self.labels).is_some_and(labels::is_ours)
+            || text_of(&self.nvidia_config).is_some_and(nvidia::is_ours)
     }
+}
+
+fn text_of(found: &Result<Option<Entry>>) -> Option<&str> {
+    let Ok(Some(Entry::File(content))) = found else { return None };
+    str::from_utf8(content).ok()
 }
 
 fn nvidia_names(host: &Host) -> Result<Occupants> {

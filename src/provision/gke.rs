@@ -105,7 +105,7 @@ fn foreign(sharing: &Sharing, agrees: bool) -> Finding {
     Code::GkeConfigForeign.at(
         if agrees { Level::Info } else { Level::Warning },
         format!("{FILE} is left alone: someone else set up sharing in it ({})", sharing.describe()),
-        "turn that sharing off, or let the agent override it with --force or `force = true`",
+        "turn that sharing off, or override it once with --force, which does not wait for pods",
     )
 }
 

@@ -36,11 +36,14 @@ pub type StoredLedger = Result<Option<Ledger>, Finding>;
 impl Ledger {
     pub fn load(host: &Host) -> StoredLedger {
         let unusable = |cause: String, fix: &str| {
-            let message = format!("{cause}; until that is mended, gpu_config.json is left alone");
+            let message = format!(
+                "{cause}; until that is mended, `clean` cannot finish and GKE's file is left alone"
+            );
             Code::LedgerUnusable.error(message, fix)
         };
         let garbled = |error: serde_json::Error| {
-            let fix = "move it away: the agent then writes it anew from the copy that it keeps until the next boot";
+            let fix = "move it away: the agent then writes it anew from its copy, if it has \
+                 made one in this boot";
             unusable(format!("the ledger {FILE} is garbled ({error})"), fix)
         };
         let content = host.own_file(FILE).map_err(|it| unusable(it.to_string(), &it.fix()))?;
@@ -53,7 +56,8 @@ impl Ledger {
                     "the ledger {FILE} has format {}, and this release knows {VERSION}",
                     any.version
                 ),
-                "use the newer release that wrote it; run its `clean` before going back to this one",
+                "use the newer release that wrote it; run its `clean` before going back to this \
+                 one",
             ));
         }
         serde_json::from_value(any.content).map(Some).map_err(garbled)
@@ -66,7 +70,8 @@ impl Ledger {
                 ("the copy from earlier in this boot takes its place", "find out what deletes it")
             }
             true => (
-                "the agent knows its own files without it, but not what gpu_config.json first held",
+                "the agent knows its own files without it, but on GKE not what gpu_config.json \
+                 first held",
                 "if the sharing keys in that file are the agent's, take them out by hand",
             ),
         };

@@ -27,7 +27,12 @@ fn bad_usage_exits_2_and_changes_nothing() {
 #[test]
 fn variables_stand_in_for_flags_and_do_not_disturb_other_commands() {
     let host = Host::with(&[&t4()]);
-    let variables = [("GPUSHARE_ONCE", "1"), ("GPUSHARE_WAIT", "1m"), ("GPUSHARE_OUTPUT", "json")];
+    let variables = [
+        ("GPUSHARE_ONCE", "1"),
+        ("GPUSHARE_WAIT", "1m"),
+        ("GPUSHARE_OUTPUT", "json"),
+        ("GPUSHARE_FORCE", ""),
+    ];
     for (arguments, shares) in [("status", 0), ("", 4), ("clean", 0)] {
         let mut command = host.command(arguments);
         command.envs(variables);

@@ -8,8 +8,9 @@ use crate::hosts::{Card, Host};
 use crate::support::{GKE_CONFIG, LABELS, LEDGER, NVIDIA_CONFIG, Plugin, Run, radeon, skip, t4};
 
 /// Every system call that changes a file or signals a process. `?` allows for other architectures.
-const WRITES: &str = "?open,openat,write,writev,fsync,fdatasync,ftruncate,fchmod,fchown,fchmodat,?chmod,\
-    ?mkdir,mkdirat,?symlink,symlinkat,?rename,?renameat,renameat2,?unlink,unlinkat,?rmdir,kill,pidfd_send_signal";
+const WRITES: &str = "?open,openat,write,writev,fsync,fdatasync,ftruncate,fchmod,fchown,fchmodat,\
+    ?chmod,?mkdir,mkdirat,?symlink,symlinkat,?rename,?renameat,renameat2,?unlink,unlinkat,?rmdir,\
+    kill,pidfd_send_signal";
 const ORIGINAL: &str = "{ \"HealthCriticalXid\": [48] }";
 
 /// What ran before, and the command that is hit.

@@ -62,6 +62,48 @@ fn gkes_config_waits_for_a_pod_and_goes_ahead_when_forced_or_free() {
 }
 
 #[test]
+fn force_names_the_pods_that_pay_for_it() {
+    let (host, kubelet) = gke();
+    hold(&kubelet, NVIDIA, "nvidia0");
+    host.ok("--once --force").finds("pods-overridden", &["warning", "team/job"]);
+    assert_eq!(host.ok("--once --force").finding("pods-overridden"), None);
+}
+
+#[test]
+fn a_kubelet_that_is_up_but_does_not_answer_holds_back_whatever_may_cost_a_pod() {
+    let (host, kubelet) = gke();
+    host.ok("--once --shares 8");
+    kubelet.refuse(u32::MAX);
+    host.ok("--once --shares 2").finds("waiting-for-pods", &["warning", "does not say"]);
+    host.exits(1, "clean").finds("waiting-for-pods", &["error"]);
+    assert_eq!((host.gke_count(), host.names(SHARES).len()), (Some(8), 8));
+    host.ok("--once --shares 16");
+    assert_eq!(host.gke_count(), Some(16));
+    host.ok("clean --force");
+    assert_eq!(host.gke_count(), None);
+}
+
+#[test]
+fn a_mistyped_kubelet_root_leaves_no_pod_unprotected() {
+    let (host, kubelet) = gke();
+    host.write(CONFIG, "kubelet_root = '/var/lib/kublet'");
+    hold(&kubelet, NVIDIA, "nvidia0");
+    waits(&host, "--once");
+    drop(kubelet);
+    host.ok("--once").finds("kubelet-unreachable", &["/var/lib/kublet", "kubelet_root"]);
+}
+
+#[test]
+fn ignoring_an_amd_gpu_that_a_pod_holds_only_waits() {
+    let host = Host::with(&[&radeon()]);
+    let kubelet = Kubelet::start(&host);
+    host.ok("--once");
+    hold(&kubelet, AMD, &radeon().pci);
+    host.write(CONFIG, "[[gpu]]\nignore = true");
+    waits(&host, "--once");
+}
+
+#[test]
 fn a_change_that_keeps_every_held_id_does_not_wait() {
     let (host, kubelet) = gke();
     host.ok("--once --shares 16");

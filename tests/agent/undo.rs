@@ -62,7 +62,7 @@ fn clean_works_with_a_broken_config() {
     host.write(CONFIG, "");
     host.ok("--once");
     host.write(CONFIG, "shares = [");
-    host.ok("clean --shares 0");
+    host.ok("clean --shares 0").finds("bad-config", &["warning", "config.toml:1"]);
     assert_eq!(host.contents(), start);
 }
 

@@ -29,9 +29,9 @@ pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
     }
     findings.into_iter().for_each(|finding| snapshot.add(finding));
     if unknown.is_empty() {
-        return Seen::Fine(
-            "looked at the nodes' modes, and at any NVIDIA GPU's compute mode".into(),
-        );
+        let nvidia = snapshot.shares.healthy_of(Vendor::Nvidia).next();
+        let more = nvidia.map_or("", |_| ", and the compute mode");
+        return Seen::Fine(format!("read who may open the nodes{more}"));
     }
     Seen::Unknown {
         why: format!("NVML did not tell the compute mode of GPU {}", listed(unknown)),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Seen;
 use crate::model::text::listed;
-use crate::model::{Code, Evidence, Finding, Level, Snapshot};
+use crate::model::{Code, Evidence, Finding, Level, Snapshot, Vendor};
 
 /// What can make the two differ, from the start of the chain to its end.
 const CAUSES: [Code; 14] = [
@@ -30,7 +30,7 @@ pub(super) fn step(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
     let advertised: Option<usize> = shares.healthy().map(|it| usage.advertised(&it.gpu)).sum();
     let (why, fix) = match advertised {
         Some(count) => {
-            return Seen::Fine(format!("it lists {count} of {} wanted shares", shares.total()));
+            return Seen::Fine(format!("shares listed: {count}, wanted: {}", shares.total()));
         }
         None if !usage.is_current => (
             "its pod-resources API does not answer",
@@ -50,21 +50,30 @@ pub fn advertised_differs(snapshot: &Snapshot, level: Level) -> Vec<Finding> {
     for allotment in snapshot.shares.healthy() {
         let advertised = snapshot.usage.advertised(&allotment.gpu);
         if let Some(advertised) = advertised.filter(|count| *count != allotment.count as usize) {
-            groups.entry((allotment.count, advertised)).or_default().push(allotment.gpu.id);
+            groups
+                .entry((allotment.count, advertised, allotment.gpu.vendor == Vendor::Intel))
+                .or_default()
+                .push(allotment.gpu.id);
         }
     }
     let is_cause = |it: &&Finding| it.level != Level::Info || it.code == Code::NotApplied;
     let cause = CAUSES
         .iter()
         .find_map(|code| snapshot.findings.iter().filter(is_cause).find(|it| it.code == *code));
-    let (cause, fix) = match cause {
-        Some(finding) => (finding.message.as_str(), finding.fix.as_str()),
-        None => (
-            "the plugin has not read its input, or has not registered yet",
-            "wait a few seconds; then look at the plugin's log, and delete its pod so that it starts again",
-        ),
-    };
-    let finding = |((wanted, advertised), gpus): (_, Vec<_>)| {
+    let finding = |((wanted, advertised, is_intel), gpus): (_, Vec<_>)| {
+        let (cause, fix) = match cause {
+            Some(finding) => (finding.message.as_str(), finding.fix.clone()),
+            None if is_intel => (
+                "Intel's plugin takes its count from a flag",
+                format!("start it with -shared-dev-num={wanted}"),
+            ),
+            None => (
+                "the plugin has not read its input, or has not registered yet",
+                "wait a few seconds; then read the plugin's log, and delete its pod once no pod \
+                 holds a GPU"
+                    .into(),
+            ),
+        };
         let message = format!(
             "GPU {}: wanted {wanted}, but advertised {advertised}. Likely cause: {cause}",
             listed(gpus)

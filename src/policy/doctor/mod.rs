@@ -47,7 +47,8 @@ const USE_HOST_PID: &str = "run it as root on the node, or set `hostPID: true` i
 pub fn diagnose(snapshot: &mut Snapshot, evidence: &Evidence) -> Vec<Check> {
     if !evidence.sees_processes {
         snapshot.add(Code::NoHostPid.warning(
-            "the node's processes cannot be seen from here, so no plugin can be checked or restarted",
+            "the node's processes cannot be seen from here, so no plugin can be checked or \
+             restarted",
             "kubectl patch daemonset NAME -p '{\"spec\":{\"template\":{\"spec\":{\"hostPID\":true}}}}'",
         ));
     }
@@ -120,7 +121,7 @@ fn outputs(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
     let outdated = listed(evidence.outdated.iter().filter(|output| **output != Output::Labels));
     if outdated.is_empty() {
         return Seen::Fine(format!(
-            "a pass for {} has nothing to write",
+            "compared with what {} need",
             counted(snapshot.shares.total(), "share")
         ));
     }
@@ -132,7 +133,8 @@ pub fn not_applied(level: Level, outputs: &str) -> Finding {
     Code::NotApplied.at(
         level,
         format!("these do not match the wanted shares yet: {outputs}"),
-        "run `gpushare-agent --once`, with any flags that set these shares; --dry-run shows the changes",
+        "run `gpushare-agent --once`, with any flags that set these shares; --dry-run shows the \
+         changes",
     )
 }
 

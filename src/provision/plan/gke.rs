@@ -97,7 +97,8 @@ impl Planner<'_> {
                 (Replicas::Unwanted, "another GPU's", "give all NVIDIA GPUs the same `advertise`")
             }
             Replicas::Each(2..) if dev.is_some_and(|dev| dev.foreign_links().next().is_some()) => {
-                let fix = "stop what makes the links, and take them over with --adopt-links";
+                let fix = "stop what makes the links, and take them over with `--adopt-links \
+                     --advertise links --shares N`, N being the names that a GPU has";
                 (Replicas::Undecided, "someone else's", fix)
             }
             _ => return replicas,

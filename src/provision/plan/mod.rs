@@ -43,6 +43,8 @@ pub struct Plan {
     pub ledger: Ledger,
     pub link_names: LinkNames,
     pub labels: Labels,
+    /// The pods for which something is held back.
+    pub awaited_pods: BTreeSet<String>,
     /// What each plugin's input will mean to it.
     pub fingerprints: BTreeMap<StockPlugin, u64>,
     /// The pods that would lose their device if the plugin read its input now.
@@ -56,7 +58,6 @@ struct Planner<'a> {
     /// Whose devices must stay: nobody's under `force`.
     holders: &'a [Holder],
     held_back: BTreeSet<Output>,
-    awaited_pods: BTreeSet<String>,
 }
 
 impl Plan {
@@ -68,7 +69,6 @@ impl Plan {
             plan: Self { ledger, link_names: link_names.clone(), ..Self::default() },
             holders: if request.force { &[] } else { &request.usage.holders },
             held_back: BTreeSet::new(),
-            awaited_pods: BTreeSet::new(),
         };
         let occupants = planner.occupants();
         let reserved = &request.inventory.nvidia_minors;
@@ -87,11 +87,11 @@ impl Plan {
 
 impl<'a> Planner<'a> {
     fn finish(mut self) -> Plan {
-        if !self.awaited_pods.is_empty() {
+        if !self.plan.awaited_pods.is_empty() {
             let outputs: Vec<_> = self.held_back.iter().map(Output::to_string).collect();
-            let what = format!("a change to the {}", outputs.join(" and the "));
+            let what = format!("a change ({})", outputs.join(", "));
             let level = if self.request.cleaning { Level::Error } else { Level::Warning };
-            self.plan.findings.push(waiting_for(&self.awaited_pods, &what, level));
+            self.plan.findings.push(waiting_for(&self.plan.awaited_pods, &what, level));
         }
         self.plan
     }
@@ -99,7 +99,7 @@ impl<'a> Planner<'a> {
     fn hold_back<'h>(&mut self, output: Output, holders: impl IntoIterator<Item = &'h Holder>) {
         for holder in holders {
             self.held_back.insert(output);
-            self.awaited_pods.insert(holder.pod());
+            self.plan.awaited_pods.insert(holder.pod());
         }
     }
 

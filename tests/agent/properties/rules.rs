@@ -83,6 +83,9 @@ impl Auditor {
         world.bound().for_each(|(_, card)| card.make_nodes(host));
         once(host);
 
+        let calls = host.read("/nvml").unwrap().lines().count() - 1;
+        assert!(calls <= world.nvidia_bindings, "rule 8: {calls} calls of NVML");
+
         let settled = host.stamps();
         once(host);
         assert_eq!(host.stamps(), settled, "rule 6");
@@ -97,8 +100,6 @@ impl Auditor {
                 "rule 3: {id} is gone from {offered:?}"
             );
         }
-        let calls = host.read("/nvml").unwrap().lines().count() - 1;
-        assert!(calls <= world.nvidia_bindings, "rule 8: {calls} calls of NVML");
         advertised_is_what_the_kubelet_lists(world, &offered);
     }
 
