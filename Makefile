@@ -22,7 +22,7 @@ e2e: deps ## Run the tests on a real kubelet; needs root, Debian 12 and micromam
 build: deps ## Build target/release/gpushare-agent
 	cargo build --locked --release
 
-bench: deps ## Measure the release build's speed
+bench: deps ## Measure the release build's speed and memory
 	cargo bench --locked --bench speed
 
 lint: deps ## Run rustfmt, clippy and shellcheck

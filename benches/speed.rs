@@ -1,4 +1,4 @@
-//! `make bench`: the release build on a made-up host with one T4 and no NVML.
+//! `make bench`: the release build on made-up hosts with one GPU and no NVML.
 //!
 //! The hosts are made in `TMPDIR`, so that variable picks the file system.
 #![allow(
