@@ -36,16 +36,13 @@ pub async fn preview(host: &Host, sources: &Sources) -> Result<Inspection, Refus
 
 /// The node as a running agent has it, unless other settings are given.
 pub async fn status(host: &Host, sources: &Sources) -> Result<Inspection, Refusal> {
-    let Inspection { mut snapshot, changes, labels } =
-        read(host, sources, Memory::load(host)).await?.into();
-    let mut outdated: Vec<_> = changes.iter().map(|change| change.output).collect();
-    outdated.sort_unstable();
-    outdated.dedup();
+    let mut survey = read(host, sources, Memory::load(host)).await?;
+    let (snapshot, outdated) = (&mut survey.snapshot, survey.plan.outdated());
     if !outdated.is_empty() {
         snapshot.add(not_applied(Level::Info, &listed(outdated)));
     }
-    advertised_differs(&snapshot, Level::Warning).into_iter().for_each(|it| snapshot.add(it));
-    Ok(Inspection { snapshot, changes, labels })
+    advertised_differs(snapshot, Level::Warning).into_iter().for_each(|it| snapshot.add(it));
+    Ok(survey.into())
 }
 
 pub async fn doctor(host: &Host, sources: &Sources) -> Result<(Snapshot, Vec<Check>), Refusal> {
@@ -55,7 +52,7 @@ pub async fn doctor(host: &Host, sources: &Sources) -> Result<(Snapshot, Vec<Che
         read(host, sources, memory).await?;
     let hides_kubelet = matches!(kubelet, KubeletReply::Answered(listing) if !listing.is_visible);
     let evidence = Evidence {
-        outdated: plan.changes.iter().map(|change| change.output).collect(),
+        outdated: plan.outdated(),
         nvidia_links: found.nvidia_links(),
         labels: labels::for_nfd(&plan.labels).lines().map(Into::into).collect(),
         sees_processes: !hides_kubelet && plugins.claims.iter().all(|claim| claim.pid != 0),

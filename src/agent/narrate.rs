@@ -71,13 +71,14 @@ fn news(before: &Snapshot, now: &Snapshot, work: &Work) -> bool {
         info!(%pci, %reason, "skipping {pci} ({reason}): {}", printable(detail));
         count += 1;
     }
-    count += report::work_lines(work).iter().inspect(|line| info!("{line}")).count();
-    count += now
-        .findings
-        .iter()
-        .filter(|it| !before.findings.contains(it))
-        .inspect(|it| finding(it))
-        .count();
+    for line in report::work_lines(work) {
+        info!("{line}");
+        count += 1;
+    }
+    for new in now.findings.iter().filter(|it| !before.findings.contains(it)) {
+        finding(new);
+        count += 1;
+    }
     let mut resolved: Vec<_> =
         before.findings.iter().map(|it| it.code).filter(|it| !now.has(*it)).collect();
     resolved.dedup();

@@ -89,6 +89,10 @@ pub struct Claim {
 }
 
 impl Plugins {
+    pub fn runs(&self, plugin: StockPlugin) -> bool {
+        self.running.iter().any(|process| process.plugin == plugin)
+    }
+
     /// The processes of `plugin` that read the agent's input, or might.
     pub fn readers(&self, plugin: StockPlugin) -> impl Iterator<Item = &PluginProcess> {
         self.running.iter().filter(move |p| p.plugin == plugin && p.reads_input != Some(false))

@@ -166,8 +166,8 @@ impl Node<'_> {
             _ => process.id.is_some() && !process.filters_gpus,
         };
         // ROCm's view leaves the GPU out, so it is listed only until the plugin has restarted.
-        let is_listed = self.usage.offered.is_some() && self.plugin != StockPlugin::Rocm;
-        let (level, verb) = match is_listed || self.running.iter().any(offers_all) {
+        let is_confirmed = self.usage.offered.is_some() && self.plugin != StockPlugin::Rocm;
+        let (level, verb) = match is_confirmed || self.running.iter().any(offers_all) {
             _ if ignored.is_empty() => return None,
             true => (Level::Error, "offers"),
             false if self.stock.is_empty() || self.plugin == StockPlugin::Rocm => return None,

@@ -26,6 +26,17 @@ pub enum Occupant {
     Node,
 }
 
+impl Occupant {
+    /// A link from a driver container's node to its own name on the host is no extra name.
+    pub fn is_extra_name(&self, number: u32) -> bool {
+        match self {
+            Self::ForeignLink { end: Some(end), .. } => end.file_name() != path(number).file_name(),
+            Self::ForeignLink { end: None, .. } | Self::Ours(_) => true,
+            Self::Node => false,
+        }
+    }
+}
+
 pub type Occupants = BTreeMap<u32, Occupant>;
 
 pub fn path(number: u32) -> PathBuf {
@@ -114,13 +125,13 @@ impl Dev<'_> {
         })
     }
 
-    /// A link from a driver container's node to its own name on the host is no extra name.
     pub fn foreign_links(&self) -> impl Iterator<Item = (u32, Option<&PathBuf>)> {
-        let links = self.occupants.iter().filter_map(|(number, occupant)| match occupant {
-            Occupant::ForeignLink { end, .. } => Some((*number, end.as_ref())),
+        self.occupants.iter().filter_map(|(&number, occupant)| match occupant {
+            Occupant::ForeignLink { end, .. } if occupant.is_extra_name(number) => {
+                Some((number, end.as_ref()))
+            }
             _ => None,
-        });
-        links.filter(|(link, end)| end.is_none_or(|end| end.file_name() != path(*link).file_name()))
+        })
     }
 
     fn foreign_links_to(&self, allotment: &Allotment) -> Vec<u32> {

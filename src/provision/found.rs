@@ -75,14 +75,7 @@ impl Found {
 
     pub fn nvidia_links(&self) -> usize {
         let occupants = self.nvidia_names.iter().flatten();
-        occupants
-            .filter(|(number, occupant)| match occupant {
-                Occupant::ForeignLink { end: Some(end), .. } => {
-                    end.file_name() != fanout::path(**number).file_name()
-                }
-                other => **other != Occupant::Node,
-            })
-            .count()
+        occupants.filter(|(number, occupant)| occupant.is_extra_name(**number)).count()
     }
 
     pub(super) fn alias_shares(&self) -> BTreeSet<ShareId> {

@@ -18,16 +18,24 @@ enum Seen {
 
 type Step = fn(&mut Snapshot, &Evidence) -> Seen;
 
-/// Each step, with the findings that count against it.
-const STEPS: [(&str, Step, &[Code]); 8] = [
-    ("PCI devices", pci, &[Code::ReadFailed, Code::GpuVanished]),
-    ("drivers", drivers, &[]),
-    ("device nodes", nodes, &[Code::NodeHidden]),
-    ("aliases and inputs", outputs, &OUTPUT_TROUBLES),
-    ("plugin", plugins::step, &plugins::TROUBLES),
-    ("kubelet", counts::step, &[Code::AdvertisedDiffers]),
-    ("labels", labels, &[Code::LabelsNotCarried, Code::LabelCountUnlisted]),
-    ("containers", containers::step, &[Code::ComputeMode, Code::RenderGroup]),
+/// How far a GPU has come.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Absent,
+    OnTheBus,
+    Usable,
+}
+
+/// Each step, with the stage that it needs and the findings that count against it.
+const STEPS: [(&str, Stage, Step, &[Code]); 8] = [
+    ("PCI devices", Stage::Absent, pci, &[Code::ReadFailed, Code::GpuVanished]),
+    ("drivers", Stage::OnTheBus, drivers, &[]),
+    ("device nodes", Stage::OnTheBus, nodes, &[Code::NodeHidden]),
+    ("aliases and inputs", Stage::Usable, outputs, &OUTPUT_TROUBLES),
+    ("plugin", Stage::Usable, plugins::step, &plugins::TROUBLES),
+    ("kubelet", Stage::Usable, counts::step, &[Code::AdvertisedDiffers]),
+    ("labels", Stage::Usable, labels, &[Code::LabelsNotCarried, Code::LabelCountUnlisted]),
+    ("containers", Stage::Usable, containers::step, &[Code::ComputeMode, Code::RenderGroup]),
 ];
 
 const OUTPUT_TROUBLES: [Code; 8] = [
@@ -52,10 +60,14 @@ pub fn diagnose(snapshot: &mut Snapshot, evidence: &Evidence) -> Vec<Check> {
             "kubectl patch daemonset NAME -p '{\"spec\":{\"template\":{\"spec\":{\"hostPID\":true}}}}'",
         ));
     }
-    let has_gpus = snapshot.shares.healthy().next().is_some();
+    let furthest = match (snapshot.shares.healthy().count(), snapshot.shares.pending().count()) {
+        (0, 0) => Stage::Absent,
+        (0, _) => Stage::OnTheBus,
+        _ => Stage::Usable,
+    };
     let mut checks = Vec::new();
-    for (index, (step, run, troubles)) in STEPS.into_iter().enumerate() {
-        if !has_gpus && index > 0 && (index > 2 || snapshot.shares.pending().next().is_none()) {
+    for (step, needs, run, troubles) in STEPS {
+        if furthest < needs {
             checks.push(Check {
                 step,
                 verdict: Verdict::NotChecked,

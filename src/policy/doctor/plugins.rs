@@ -101,7 +101,7 @@ fn intel_count(snapshot: &Snapshot, plugins: &Plugins) -> Option<Finding> {
 
 /// Nothing tells GKE's old plugin from its new one but what the kubelet lists.
 fn unusable_links(snapshot: &Snapshot, evidence: &Evidence) -> Option<Finding> {
-    let runs = |plugin| evidence.plugins.running.iter().any(|it| it.plugin == plugin);
+    let runs = |plugin| evidence.plugins.runs(plugin);
     let mut nvidia = snapshot.shares.healthy_of(Vendor::Nvidia);
     let relies_on_links = nvidia.any(|it| it.advertise == Advertise::Links && it.count > 1);
     let offered = snapshot.usage.offered.as_ref().filter(|offered| !offered.is_empty());

@@ -29,9 +29,8 @@ impl<'a> Planner<'a> {
             Replicas::Unwanted => None,
         };
         // The pods of a plugin that is known not to read the file lose nothing when it goes.
-        let mut plugins = self.request.plugins.running.iter().filter(|it| it.plugin == NVIDIA);
-        let is_unread =
-            plugins.next().is_some() && self.request.plugins.readers(NVIDIA).next().is_none();
+        let plugins = self.request.plugins;
+        let is_unread = plugins.runs(NVIDIA) && plugins.readers(NVIDIA).next().is_none();
         let holders =
             if is_unread && wanted.is_none() { Vec::new() } else { self.holders_of(NVIDIA) };
 

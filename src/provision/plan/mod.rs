@@ -61,6 +61,11 @@ struct Planner<'a> {
 }
 
 impl Plan {
+    /// The outputs that it would change.
+    pub fn outdated(&self) -> BTreeSet<Output> {
+        self.changes.iter().map(|change| change.output).collect()
+    }
+
     pub fn new(request: &Request, found: &Found, link_names: &LinkNames) -> Self {
         let ledger = request.ledger.cloned().unwrap_or_default();
         let mut planner = Planner {
@@ -121,7 +126,7 @@ impl<'a> Planner<'a> {
     fn is_still_read(&mut self, plugin: StockPlugin, path: &str) -> bool {
         let plugins = self.request.plugins;
         // One that is restarting just now shows only in the pods that it has served.
-        let is_unseen = plugins.running.iter().all(|process| process.plugin != plugin);
+        let is_unseen = !plugins.runs(plugin);
         let is_read = plugins.readers(plugin).next().is_some()
             || (is_unseen && !self.holders_of(plugin).is_empty());
         self.plan.findings.extend(is_read.then(|| {
