@@ -10,6 +10,7 @@ mod agent;
 mod endpoint;
 mod policy;
 
+mod cluster;
 mod config;
 mod discover;
 mod kubelet;
@@ -21,4 +22,4 @@ mod report;
 
 mod model;
 
-pub use cli::main;
+pub use cli::{command, main};

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::courier::Parcel;
 use super::inspect::Inspection;
 use super::lock::{self, Lock};
 use super::memory::Memory;
@@ -12,7 +13,7 @@ use super::{Ending, Refusal};
 use crate::config::{Settings, Sources};
 use crate::host::{self, Host};
 use crate::kubelet::ask_kubelet;
-use crate::model::{Code, Level, Work};
+use crate::model::{Code, Finding, Level, Work};
 use crate::policy::stalled_finding;
 use crate::provision::{Ledger, remove_traces, write_failed};
 
@@ -27,6 +28,12 @@ pub async fn clean(host: &Host, sources: &Sources) -> Result<Ending, Refusal> {
     let work = agent.carry_out(survey, Vec::new(), signalling).work;
 
     let Agent { mut snapshot, memory, .. } = agent;
+    if let Some(parcel) = Parcel::new(&settings, &snapshot.labels) {
+        for finding in parcel.deliver().await {
+            let fix = format!("{}; then run `clean` again", finding.fix);
+            snapshot.add(Finding { level: Level::Error, fix, ..finding });
+        }
+    }
     if !snapshot.has_errors()
         && let Err(error) = vanish(host, &memory.ledger, !snapshot.has(Code::InputLeftBehind))
     {
@@ -58,9 +65,13 @@ async fn survey_for_nothing(
     let own = loaded.clone().ok();
     // An earlier run's --force is no leave to cost a pod now.
     let force = sources.force.or(own.as_ref().map(|settings| settings.force)).unwrap_or(false);
+    let was_labelling = remembered.as_ref().is_some_and(|it| it.node_labels);
+    let is_labelling = was_labelling || own.as_ref().is_some_and(|it| it.node_labels);
     let own_root = own.as_ref().and_then(|settings| settings.kubelet_root.clone());
     let settings = if sources.are_given() { own.or(remembered) } else { remembered.or(own) };
-    let mut settings = Settings { force, ..settings.unwrap_or_default() };
+    let mut settings =
+        Settings { force, node_labels: is_labelling, ..settings.unwrap_or_default() };
+    sources.lend_credentials(&mut settings);
     settings.kubelet_root = own_root.or(settings.kubelet_root);
 
     let inventory = look(host, memory).unwrap_or_else(|_| memory.recall.last_inventory());

@@ -3,28 +3,28 @@
 use std::path::PathBuf;
 
 use super::Refusal;
+use super::courier;
 use super::memory::Memory;
 use super::survey::{Survey, decide, look, survey};
-use crate::config::Sources;
+use crate::config::{Settings, Sources};
 use crate::discover::nvml;
 use crate::host::Host;
 use crate::kubelet::{ask_kubelet, nfd_reads};
 use crate::model::text::listed;
-use crate::model::{Change, Check, Evidence, KubeletReply, Level, Snapshot, Vendor};
+use crate::model::{Change, Check, Evidence, KubeletReply, Labels, Level, Snapshot, Vendor};
 use crate::policy::{advertised_differs, diagnose, not_applied};
-use crate::provision::labels::{self, Labels};
+use crate::provision::labels;
 
 #[derive(Debug)]
 pub struct Inspection {
     pub snapshot: Snapshot,
     /// What a pass would do now.
     pub changes: Vec<Change>,
-    pub labels: Labels,
 }
 
 impl From<Survey> for Inspection {
     fn from(Survey { snapshot, plan, .. }: Survey) -> Self {
-        Self { snapshot, changes: plan.changes, labels: plan.labels }
+        Self { snapshot, changes: plan.changes }
     }
 }
 
@@ -48,7 +48,7 @@ pub async fn status(host: &Host, sources: &Sources) -> Result<Inspection, Refusa
 pub async fn doctor(host: &Host, sources: &Sources) -> Result<(Snapshot, Vec<Check>), Refusal> {
     let mut memory = Memory::load(host);
     memory.recall.doubt_nvml();
-    let Survey { mut snapshot, plugins, kubelet, found, plan, .. } =
+    let Survey { settings, mut snapshot, plugins, kubelet, found, plan, .. } =
         read(host, sources, memory).await?;
     let hides_kubelet = matches!(kubelet, KubeletReply::Answered(listing) if !listing.is_visible);
     let evidence = Evidence {
@@ -57,6 +57,7 @@ pub async fn doctor(host: &Host, sources: &Sources) -> Result<(Snapshot, Vec<Che
         labels: labels::for_nfd(&plan.labels).lines().map(Into::into).collect(),
         sees_processes: !hides_kubelet && plugins.claims.iter().all(|claim| claim.pid != 0),
         nfd_reads_labels: nfd_reads(host, labels::FILE.as_ref()),
+        stale_node_labels: stale_node_labels(&settings, &plan.labels).await,
         guarded_nodes: guarded_nodes(host, &snapshot),
         plugins,
     };
@@ -68,10 +69,11 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
     let (own, last) = (sources.load(host), memory.settings.take());
     // Whichever settings count, the kubelet is looked for where either of them says.
     let kubelet_root = own.iter().chain(&last).find_map(|settings| settings.kubelet_root.clone());
-    let (settings, last_findings) = match last {
+    let (mut settings, last_findings) = match last {
         Some(settings) if !sources.are_given() => (settings, std::mem::take(&mut memory.findings)),
         _ => (own?, Vec::new()),
     };
+    sources.lend_credentials(&mut settings);
     let mut inventory = look(host, &mut memory).map_err(Refusal::Failed)?;
     let probe = nvml::probe(host, &inventory, &memory.recall);
     if let Some(probe) = probe.filter(|probe| probe.is_first && !probe.may_make_nodes) {
@@ -83,6 +85,16 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
     let mut survey = survey(host, &mut memory, &settings, &inventory, Some(decision), kubelet);
     last_findings.into_iter().for_each(|finding| survey.snapshot.add(finding));
     Ok(survey)
+}
+
+async fn stale_node_labels(
+    settings: &Settings,
+    wanted: &Labels,
+) -> Option<Result<Vec<String>, String>> {
+    let (access, wanted) =
+        (settings.node_labels.then(|| courier::access(settings))?, wanted.clone());
+    let compared = access.visit(async move |server| server.compare_labels(&wanted).await).await;
+    Some(compared.map(|it| it.changes.into_keys().collect()).map_err(|it| it.to_string()))
 }
 
 /// The nodes that not every user may open, less the card nodes, which a container can do without.

@@ -3,6 +3,7 @@
 mod asker;
 mod backoff;
 mod clean;
+mod courier;
 mod inspect;
 mod interests;
 mod lock;
@@ -15,10 +16,12 @@ mod start;
 mod survey;
 mod systemd;
 mod tell;
+mod uninstall;
 
 pub use clean::{clean, preview_clean};
 pub use inspect::{Inspection, doctor, preview, status};
 pub use run::{Until, run};
+pub use uninstall::{await_cleaners, clean_once_gone};
 
 use crate::config::ConfigError;
 use crate::model::{Finding, Snapshot, Work};

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Refusal;
+use super::courier::Parcel;
 use super::lock::Lock;
 use super::memory::Memory;
 use super::survey::{Survey, decide, look, survey};
@@ -104,6 +105,11 @@ impl Agent {
         let signalling = if settings.signal_plugins { signalling } else { Signalling::Off };
         self.memory.settings = Some(settings);
         self.carry_out(survey, findings, signalling)
+    }
+
+    /// What the API server should hold after the last pass.
+    pub fn parcel(&self) -> Option<Parcel> {
+        Parcel::new(self.memory.settings.as_ref()?, &self.snapshot.labels)
     }
 
     /// Keeps the last shares in the report of a pass that could not even look.

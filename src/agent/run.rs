@@ -7,6 +7,7 @@ use tracing::{debug, info};
 
 use super::asker::Asker;
 use super::backoff::Backoff;
+use super::courier::Courier;
 use super::interests::interests;
 use super::narrate::Narrator;
 use super::pass::{Agent, Passed};
@@ -72,6 +73,7 @@ pub async fn run(
         signal_at: None,
         retry: Backoff::new(Duration::from_millis(500), RESYNC),
         nvml: Asker::new(),
+        courier: Courier::new(),
         narrator: Narrator::new(),
         publisher: Publisher::default(),
         awaited: String::new(),
@@ -104,6 +106,7 @@ struct Loop<'a> {
     /// For troubles whose end no event announces, such as a full disk or a mount yet to come.
     retry: Backoff,
     nvml: Asker,
+    courier: Courier,
     narrator: Narrator,
     publisher: Publisher,
     /// What `--wait` last said that it waits for.
@@ -128,8 +131,11 @@ impl Loop<'_> {
                     return;
                 }
                 outlook.findings.extend(self.bad_reload.clone().into_iter().chain(deaf));
+                outlook.findings.extend_from_slice(&self.courier.findings);
                 let signalling = if stays { Signalling::Damped } else { Signalling::AtOnce };
-                self.agent.pass(outlook, signalling).await
+                let passed = self.agent.pass(outlook, signalling).await;
+                self.courier.want(self.agent.parcel());
+                passed
             }
             Err(finding) => {
                 self.nvml.consider(None);
@@ -182,7 +188,7 @@ impl Loop<'_> {
         let snapshot = &mut self.agent.snapshot;
         match self.until {
             Until::Stopped => return None,
-            _ if self.nvml.is_busy() => return None,
+            _ if self.nvml.is_busy() || self.courier.is_busy() => return None,
             Until::Ready(patience) if !self.awaited.is_empty() => {
                 self.deadline.filter(|deadline| *deadline <= Instant::now())?;
                 let patience = humantime::format_duration(patience);
@@ -207,8 +213,10 @@ impl Loop<'_> {
             self.signal_at,
             self.narrator.resumes_at(),
         ];
-        // A time that has passed while NVML is awaited would wake the loop again and again.
-        let ahead = timers.into_iter().flatten().filter(|at| *at > now || !self.nvml.is_busy());
+        // A time that has passed while an answer is awaited would wake the loop again and again.
+        let is_busy =
+            self.nvml.is_busy() || (self.until != Until::Stopped && self.courier.is_busy());
+        let ahead = timers.into_iter().flatten().filter(|at| *at > now || !is_busy);
         let mut pass_at = ahead.fold(resync_at, Instant::min);
         let poll = match self.agent.snapshot.has(Code::WaitingForPods) {
             true => Some(POLL_WHILE_WAITING),
@@ -224,6 +232,12 @@ impl Loop<'_> {
                 outcome = self.nvml.outcome() => {
                     self.agent.memory.recall.learn(outcome);
                     return Wake::Host;
+                }
+                has_news = self.courier.trip() => {
+                    if has_news || self.until != Until::Stopped {
+                        return Wake::Host;
+                    }
+                    continue;
                 }
                 wake = self.watcher.next() => wake,
                 () = sleep_until(due) => break,

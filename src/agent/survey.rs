@@ -13,6 +13,7 @@ use crate::provision::{Found, Ledger, Plan, Request, StoredLedger};
 /// Everything that `apply` needs, and all that was noticed on the way.
 #[derive(Debug)]
 pub struct Survey {
+    pub settings: Settings,
     pub snapshot: Snapshot,
     pub plugins: Plugins,
     pub kubelet: KubeletReply,
@@ -84,6 +85,7 @@ pub fn survey(
         let careful = Plan::new(&Request { force: false, ..request }, &found, &memory.link_names);
         findings.extend(overridden(&careful.awaited_pods));
     }
-    let snapshot = Snapshot { usage, ..Snapshot::new(shares, findings) };
-    Survey { snapshot, plugins, kubelet, found, stored, known, plan }
+    let snapshot =
+        Snapshot { usage, labels: plan.labels.clone(), ..Snapshot::new(shares, findings) };
+    Survey { settings: settings.clone(), snapshot, plugins, kubelet, found, stored, known, plan }
 }

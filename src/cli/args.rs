@@ -1,5 +1,6 @@
 //! The command line, and the variables that stand in for it.
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,6 +11,9 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, Value
 use crate::config::{Override, Sources};
 use crate::host::Host;
 use crate::model::PciAddress;
+
+/// It has no flag, since it only serves a pod, which learns its Node from the downward API.
+const NODE_NAME: &str = "GPUSHARE_NODE_NAME";
 
 const AFTER_HELP: &str = "\
 Without a command it makes the shares, then stays and follows the host and its configuration.
@@ -106,6 +110,12 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
+    /// For the chart: clean, once this DaemonSet is gone
+    #[command(hide = true)]
+    CleanOnceGone { agents: String },
+    /// For the chart: wait until every pod of this DaemonSet is ready
+    #[command(hide = true)]
+    AwaitCleaners { cleaners: String },
     /// The agent's own child process
     #[command(hide = true)]
     AskNvml(AskNvml),
@@ -193,6 +203,13 @@ impl Args {
                 _ => is_set("force").then_some(self.force),
             },
             adopt_links: is_set("adopt_links").then_some(self.adopt_links),
+            node_name: env::var(NODE_NAME)
+                .ok()
+                .filter(|text| !text.is_empty())
+                .map(|text| Override { text, origin: NODE_NAME.into() }),
+            kubeconfigs: env::split_paths(&env::var_os("KUBECONFIG").unwrap_or_default())
+                .filter_map(|file| std::path::absolute(file).ok())
+                .collect(),
         };
         Ok((host, sources))
     }

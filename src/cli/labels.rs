@@ -1,11 +1,10 @@
 use super::args::{Form, LabelFormat};
 use super::reply::{Context, Reply};
-use crate::agent::{self, Inspection, Refusal};
+use crate::agent::{self, Refusal};
 use crate::provision::labels;
 
 pub async fn run(context: &Context, format: LabelFormat) -> Result<Reply, Refusal> {
-    let Inspection { labels, .. } = agent::status(&context.host, &context.sources).await?;
-
+    let labels = agent::status(&context.host, &context.sources).await?.snapshot.labels;
     Ok(Reply::new(match (context.form, format) {
         (Form::Json, _) => format!("{:#}\n", serde_json::json!(labels)),
         (Form::Text, LabelFormat::Nfd) => labels::for_nfd(&labels),

@@ -5,6 +5,7 @@ use std::{env, io};
 use nix::sys::stat::fstat;
 use tracing::level_filters::LevelFilter;
 use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 
@@ -31,7 +32,9 @@ pub fn init() {
             .with_target(false)
             .log_internal_errors(false)
     });
-    tracing_subscriber::registry().with(level).with(journal).with(stderr).init();
+    // A library's failure reaches the log once, as a finding.
+    let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    tracing_subscriber::registry().with(own).with(journal).with(stderr).init();
 }
 
 /// The variable is inherited by any shell in a unit, so it must name this very stream.

@@ -10,6 +10,7 @@ mod logging;
 mod provision;
 mod reply;
 mod status;
+mod uninstall;
 
 use std::process::ExitCode;
 
@@ -18,6 +19,11 @@ use nix::sys::stat::{Mode, umask};
 use reply::{Context, Reply, cannot_start};
 
 use crate::agent::Refusal;
+
+/// The command line, from which the man pages and shell completions are made.
+pub fn command() -> clap::Command {
+    <Args as clap::CommandFactory>::command()
+}
 
 pub fn main() -> ExitCode {
     let (args, host, sources) = args::parse();
@@ -39,6 +45,8 @@ async fn run(args: &Args, context: &Context) -> Result<Reply, Refusal> {
         Some(Command::Check) => check::run(context).await,
         Some(Command::Labels { format }) => labels::run(context, *format).await,
         Some(Command::Clean { dry_run, .. }) => clean::run(context, *dry_run || args.dry_run).await,
+        Some(Command::CleanOnceGone { agents }) => Ok(uninstall::clean_node(context, agents).await),
+        Some(Command::AwaitCleaners { cleaners }) => Ok(uninstall::await_nodes(cleaners).await),
         Some(Command::AskNvml(question)) => Ok(ask_nvml::run(question)),
     }
 }

@@ -19,6 +19,9 @@ pub struct Sources {
     pub advertise: Option<Override>,
     pub force: Option<bool>,
     pub adopt_links: Option<bool>,
+    pub node_name: Option<Override>,
+    /// From `KUBECONFIG`, as absolute paths outside `--root`.
+    pub kubeconfigs: Vec<PathBuf>,
 }
 
 /// A top-level key from a flag or a variable, not yet checked.
@@ -59,6 +62,13 @@ impl Sources {
         Ok(main.into_iter().chain(drop_ins.map(|name| folder.join(name))).collect())
     }
 
+    /// The caller's own `KUBECONFIG` also counts with settings that an agent left behind.
+    pub fn lend_credentials(&self, settings: &mut Settings) {
+        if !self.kubeconfigs.is_empty() {
+            settings.kubeconfigs.clone_from(&self.kubeconfigs);
+        }
+    }
+
     pub fn load(&self, host: &Host) -> Result<Settings, ConfigError> {
         let mut settings = Settings::default();
         let mut allowance = MAX_TOTAL_BYTES;
@@ -79,6 +89,10 @@ impl Sources {
         if let Some(Override { text, origin }) = &self.advertise {
             settings.advertise = value::advertise(text.trim()).map_err(|it| it.at(origin))?;
         }
+        if let Some(Override { text, origin }) = &self.node_name {
+            settings.node_name = Some(value::node_name(text.trim()).map_err(|it| it.at(origin))?);
+        }
+        self.lend_credentials(&mut settings);
         settings.force = self.force.unwrap_or(settings.force);
         settings.adopt_links = self.adopt_links.unwrap_or(settings.adopt_links);
         Ok(settings)

@@ -15,6 +15,10 @@ pub struct Settings {
     pub adopt_links: bool,
     pub signal_plugins: bool,
     pub nvidia_config_label: bool,
+    pub node_labels: bool,
+    pub node_name: Option<String>,
+    /// Kept with the settings, so that `doctor` and `clean` reach the server as the agent did.
+    pub kubeconfigs: Vec<PathBuf>,
     pub kubelet_root: Option<PathBuf>,
     pub metrics_listen: Option<SocketAddr>,
 }
@@ -29,6 +33,9 @@ impl Default for Settings {
             adopt_links: false,
             signal_plugins: true,
             nvidia_config_label: false,
+            node_labels: false,
+            node_name: None,
+            kubeconfigs: Vec::new(),
             kubelet_root: None,
             metrics_listen: None,
         }

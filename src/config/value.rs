@@ -1,10 +1,10 @@
 //! Single values, checked the same way whether they come from a file, a variable or a flag.
 
-use super::error::Invalid;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use super::Count;
+use super::error::Invalid;
 use crate::model::{Advertise, GpuId, MAX_SHARES_PER_GPU, PciAddress, Vendor};
 
 type Result<T> = std::result::Result<T, Invalid>;
@@ -91,6 +91,24 @@ pub fn kubelet_root(text: &str) -> Result<PathBuf> {
         return Err(Invalid::new(format!("`kubelet_root` is not an absolute path: `{text}`"), fix));
     }
     Ok(text.into())
+}
+
+/// The kubelet lowers the case of its host's name too.
+pub fn node_name(text: &str) -> Result<String> {
+    if !is_subdomain(&text.to_ascii_lowercase()) {
+        let fix = "write it as `kubectl get nodes` shows it";
+        return Err(Invalid::new(format!("`node_name` is not a Node's name: `{text}`"), fix));
+    }
+    Ok(text.to_ascii_lowercase())
+}
+
+fn is_subdomain(text: &str) -> bool {
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && label.trim_matches('-') == label
+            && label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    text.len() <= 253 && text.split('.').all(is_label)
 }
 
 /// An empty text turns the server off again. Names are not looked up, but for `localhost`.

@@ -21,6 +21,8 @@ pub struct Evidence {
     pub sees_processes: bool,
     /// Whether Node Feature Discovery's worker reads the labels file. `None` if none runs.
     pub nfd_reads_labels: Option<bool>,
+    /// With `node_labels`: the keys that differ on the Node, or why it could not be read.
+    pub stale_node_labels: Option<Result<Vec<String>, String>>,
     /// Device nodes that not everybody may open, each with the group that may.
     pub guarded_nodes: Vec<(PathBuf, Option<u32>)>,
 }

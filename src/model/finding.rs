@@ -42,6 +42,7 @@ pub enum Code {
     KubeletUnreachable,
     LabelCountUnlisted,
     LabelsNotCarried,
+    LabelsNotSet,
     LedgerLost,
     LedgerUnusable,
     LinksUnusable,

@@ -1,10 +1,11 @@
-use super::{Code, Finding, Level, Shares, Usage};
+use super::{Code, Finding, Labels, Level, Shares, Usage};
 
 /// The state of the node as a pass or a command reports it.
 #[derive(Debug, Clone, Default)]
 pub struct Snapshot {
     pub shares: Shares,
     pub usage: Usage,
+    pub labels: Labels,
     /// Gravest first, and none twice.
     pub findings: Vec<Finding>,
 }

@@ -1,26 +1,25 @@
 //! Node labels, and the file from which Node Feature Discovery takes them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use strum::VariantArray;
 
-use crate::model::{Allotment, Shares, Vendor};
+use crate::model::label::{NVIDIA_CONFIG, NVIDIA_ENTRY_PREFIX, PER_VENDOR, PREFIX, TOTAL};
+use crate::model::{Allotment, Labels, Shares, Vendor};
 
 pub const FILE: &str = "/etc/kubernetes/node-feature-discovery/features.d/gpushare";
-const PREFIX: &str = "gpushare.io/";
-const NVIDIA_CONFIG: &str = "nvidia.com/device-plugin.config";
 const MAX_VALUE_LENGTH: usize = 63;
-
-pub type Labels = BTreeMap<String, String>;
 
 pub(super) fn of_gpus(shares: &Shares) -> Labels {
     let mut labels = Labels::new();
     for &vendor in Vendor::VARIANTS {
         let gpus: Vec<_> = shares.healthy_of(vendor).collect();
         if !gpus.is_empty() {
-            labels.insert(format!("{PREFIX}shares"), shares.total().to_string());
-            let known =
-                of_vendor(&gpus).into_iter().filter_map(|(name, value)| Some((name, value?)));
+            labels.insert(TOTAL.into(), shares.total().to_string());
+            let known = PER_VENDOR
+                .into_iter()
+                .zip(of_vendor(&gpus))
+                .filter_map(|(name, value)| Some((name, value?)));
             labels.extend(known.map(|(name, value)| (format!("{PREFIX}{vendor}.{name}"), value)));
         }
     }
@@ -29,26 +28,28 @@ pub(super) fn of_gpus(shares: &Shares) -> Labels {
 
 /// The label that picks the ConfigMap's entry for `count`.
 pub(super) fn nvidia_config(count: u32) -> (String, String) {
-    (NVIDIA_CONFIG.into(), format!("gpushare-{count}"))
+    (NVIDIA_CONFIG.into(), format!("{NVIDIA_ENTRY_PREFIX}{count}"))
 }
 
 pub(super) fn nvidia_config_in(file: &str) -> Option<u32> {
-    file.lines()
-        .find_map(|line| line.strip_prefix(NVIDIA_CONFIG)?.strip_prefix("=gpushare-")?.parse().ok())
+    let entry =
+        file.lines().find_map(|line| line.strip_prefix(NVIDIA_CONFIG)?.strip_prefix('='))?;
+    entry.strip_prefix(NVIDIA_ENTRY_PREFIX)?.parse().ok()
 }
 
-fn of_vendor(gpus: &[&Allotment]) -> [(&'static str, Option<String>); 6] {
+/// In the order of [`PER_VENDOR`].
+fn of_vendor(gpus: &[&Allotment]) -> [Option<String>; PER_VENDOR.len()] {
     let counts = || gpus.iter().map(|it| it.count);
     // `None` is the smallest `Option`: one unknown memory leaves the smallest unknown.
     let memory = gpus.iter().map(|it| it.gpu.memory_bytes).min().flatten();
     let drivers = gpus.iter().map(|it| it.gpu.driver_version.as_ref().or(Some(&it.gpu.driver)));
     [
-        ("count", Some(gpus.len().to_string())),
-        ("shares", Some(counts().sum::<u32>().to_string())),
-        ("shares-per-gpu", counts().min().map(|count| count.to_string())),
-        ("memory-mib", memory.map(|bytes| (bytes >> 20).to_string())),
-        ("model", common(gpus.iter().map(|it| it.gpu.model.as_ref()))),
-        ("driver", common(drivers)),
+        Some(gpus.len().to_string()),
+        Some(counts().sum::<u32>().to_string()),
+        counts().min().map(|count| count.to_string()),
+        memory.map(|bytes| (bytes >> 20).to_string()),
+        common(gpus.iter().map(|it| it.gpu.model.as_ref())),
+        common(drivers),
     ]
 }
 

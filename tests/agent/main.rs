@@ -19,6 +19,7 @@ mod gke;
 mod holders;
 mod links;
 mod metrics;
+mod node_labels;
 mod nvml;
 mod outputs;
 mod plugins;

@@ -28,8 +28,8 @@ pub fn answer(library: &Path, dev: Option<&Path>, gpus: &[PciAddress]) -> Reply 
     Ok(gpus.iter().map(|&pci| (pci, ask(&nvml, pci).map_err(describe))).collect())
 }
 
-/// In a private mount namespace, so that NVML finds the driver container's nodes and does not
-/// make a second set on the host.
+/// In a private mount namespace, so that NVML finds the nodes that are there and makes no second
+/// set elsewhere.
 fn show_as_dev(dev: &Path) -> nix::Result<()> {
     const NONE: Option<&str> = None;
     unshare(CloneFlags::CLONE_NEWNS)?;

@@ -2,7 +2,7 @@
 
 use std::env::consts::ARCH;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::discover::nvidia::DRIVER_CONTAINER_ROOT;
 use crate::host::Host;
@@ -16,7 +16,8 @@ const ELF64: [u8; 5] = *b"\x7fELF\x02";
 #[derive(Debug)]
 pub struct Library {
     pub file: PathBuf,
-    /// The driver container's `dev`, which the library expects at `/dev`.
+    /// The folder that the library expects at `/dev`, if that is not this process's own: a
+    /// driver container's, or the host's as a pod has it.
     pub dev: Option<PathBuf>,
 }
 
@@ -34,8 +35,9 @@ pub fn find(host: &Host) -> Result<Library, String> {
                 cause = format!("{path} is not a 64-bit library");
                 continue;
             }
-            let dev = host.locate(format!("{root}/dev")).ok();
-            let dev = dev.filter(|dev| root == DRIVER_CONTAINER_ROOT && dev.is_dir());
+            let driver_dev = host.locate(format!("{root}/dev")).ok();
+            let driver_dev = driver_dev.filter(|it| root == DRIVER_CONTAINER_ROOT && it.is_dir());
+            let dev = driver_dev.or(host.locate("/dev").ok().filter(|it| it != Path::new("/dev")));
             return Ok(Library { file: host.locate(&path).map_err(|it| it.to_string())?, dev });
         }
     }

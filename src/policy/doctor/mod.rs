@@ -2,6 +2,7 @@
 
 mod containers;
 mod counts;
+mod labels;
 mod plugins;
 
 pub use counts::advertised_differs;
@@ -34,7 +35,7 @@ const STEPS: [(&str, Stage, Step, &[Code]); 8] = [
     ("aliases and inputs", Stage::Usable, outputs, &OUTPUT_TROUBLES),
     ("plugin", Stage::Usable, plugins::step, &plugins::TROUBLES),
     ("kubelet", Stage::Usable, counts::step, &[Code::AdvertisedDiffers]),
-    ("labels", Stage::Usable, labels, &[Code::LabelsNotCarried, Code::LabelCountUnlisted]),
+    ("labels", Stage::Usable, labels::step, &labels::TROUBLES),
     ("containers", Stage::Usable, containers::step, &[Code::ComputeMode, Code::RenderGroup]),
 ];
 
@@ -148,34 +149,4 @@ pub fn not_applied(level: Level, outputs: &str) -> Finding {
         "run `gpushare-agent --once`, with any flags that set these shares; --dry-run shows the \
          changes",
     )
-}
-
-fn labels(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
-    let why = match evidence.nfd_reads_labels {
-        _ if evidence.outdated.contains(&Output::Labels) => {
-            snapshot.add(not_applied(Level::Warning, &Output::Labels.to_string()));
-            return Seen::Lacking(format!("the file is out of date; see {}", Code::NotApplied));
-        }
-        Some(true) => {
-            return Seen::Fine(
-                "nfd-worker reads the file (the Node object itself is not asked)".into(),
-            );
-        }
-        None if !evidence.sees_processes => {
-            return Seen::Unknown {
-                why: "nfd-worker could not be seen from here".into(),
-                fix: USE_HOST_PID,
-            };
-        }
-        Some(false) => "nfd-worker does not have the host's features.d mounted",
-        None => "Node Feature Discovery's worker is not running",
-    };
-    snapshot.add(Code::LabelsNotCarried.warning(
-        format!("nothing carries the labels to the Node: {why}"),
-        format!(
-            "deploy Node Feature Discovery, or run: kubectl label --overwrite node NAME {}",
-            evidence.labels.join(" ")
-        ),
-    ));
-    Seen::Lacking("nothing carries them to the Node".into())
 }

@@ -11,12 +11,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
 use super::fanout::{Dev, LinkNames};
-use super::labels::Labels;
 use super::{Found, Ledger, write_failed};
 use crate::host;
 use crate::model::{
-    Change, Code, Entry, Finding, Holder, Inventory, Level, Output, Plugins, Shares, StockPlugin,
-    Tree, Usage, waiting_for,
+    Change, Code, Entry, Finding, Holder, Inventory, Labels, Level, Output, Plugins, Shares,
+    StockPlugin, Tree, Usage, waiting_for,
 };
 
 #[derive(Debug)]

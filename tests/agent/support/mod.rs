@@ -1,3 +1,4 @@
+mod api_server;
 mod daemon;
 mod fakes;
 mod kubelet;
@@ -8,6 +9,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use api_server::ApiServer;
 pub use daemon::Daemon;
 pub use fakes::{Nvml, Plugin};
 pub use kubelet::{AMD, Kubelet, NVIDIA};

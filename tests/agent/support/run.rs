@@ -19,6 +19,7 @@ impl Host {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_gpushare-agent"));
         command.env_clear().env("FAKE_NVML", self.path("/nvml"));
+        command.env("KUBECONFIG", self.path("/kubeconfig"));
         command.arg("--root").arg(self.root()).args(arguments.split_whitespace());
         command
     }

@@ -1,0 +1,27 @@
+//! The names of the agent's node labels.
+
+use std::collections::BTreeMap;
+
+use strum::VariantArray;
+
+use super::Vendor;
+
+pub type Labels = BTreeMap<String, String>;
+
+pub const PREFIX: &str = "gpushare.io/";
+pub const TOTAL: &str = "gpushare.io/shares";
+/// Each stands after `gpushare.io/<vendor>.`.
+pub const PER_VENDOR: [&str; 6] =
+    ["count", "shares", "shares-per-gpu", "memory-mib", "model", "driver"];
+/// NVIDIA's own key, which picks an entry of the ConfigMap.
+pub const NVIDIA_CONFIG: &str = "nvidia.com/device-plugin.config";
+pub const NVIDIA_ENTRY_PREFIX: &str = "gpushare-";
+
+/// Not every key with our prefix is ours: an operator may pick nodes by `gpushare.io/enabled`.
+pub fn is_own(key: &str) -> bool {
+    let parts = key.strip_prefix(PREFIX).and_then(|name| name.split_once('.'));
+    key == TOTAL
+        || parts.is_some_and(|(vendor, name)| {
+            Vendor::VARIANTS.iter().any(|it| it.to_string() == vendor) && PER_VENDOR.contains(&name)
+        })
+}
