@@ -1,7 +1,7 @@
 CARGO_TARGET_DIR ?= target
 DEMO_HOST := $(CARGO_TARGET_DIR)/demo-host
 
-.PHONY: help demo test e2e build bench lint deps
+.PHONY: help demo test e2e build dist manifests bench lint deps
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## /\1\t/p' Makefile
@@ -15,12 +15,20 @@ test: deps ## Run the tests
 	@scripts/install-deps strace
 	cargo test --locked
 
-e2e: deps ## Run the tests on a real kubelet; needs root, Debian 12 and micromamba
+e2e: deps ## Run the tests on a real kubelet and a real systemd; needs root, Debian 12 and micromamba
 	tests/e2e/rig/setup
-	cargo test --locked --test e2e --config 'target."cfg(unix)".runner="tests/e2e/rig/node"' -- $(ONLY)
+	tests/e2e/prepare "$(CARGO_TARGET_DIR)" $(if $(QUICK),quick,full)
+	cargo test --locked --test e2e -- $(ONLY)
 
 build: deps ## Build target/release/gpushare-agent
 	cargo build --locked --release
+
+dist: build ## Build a deb, an rpm and a tarball in target/dist
+	@scripts/install-deps dpkg-deb rpmbuild
+	packaging/dist "$(CARGO_TARGET_DIR)/release/gpushare-agent" "$(CARGO_TARGET_DIR)/dist"
+
+manifests: ## Render packaging/manifests from the chart; needs helm
+	packaging/render-manifests packaging/manifests
 
 bench: deps ## Measure the release build's speed and memory
 	cargo bench --locked --bench speed
@@ -29,7 +37,7 @@ lint: deps ## Run rustfmt, clippy and shellcheck
 	@scripts/install-deps shellcheck
 	cargo fmt --check
 	cargo clippy --locked --all-targets --test e2e -- -D warnings
-	shellcheck -x .ci/run scripts/* $$(find tests/e2e/rig -type f)
+	shellcheck -x $$(grep -rlE '^(#!.*sh|# shellcheck shell=.*)$$' .ci packaging scripts tests)
 
 deps: ## Install the system packages that are missing
 	@scripts/install-deps cc pkg-config libudev

@@ -1,7 +1,8 @@
-//! `make e2e`: the agent beside a real kubelet, on a simulated GPU. It runs inside `rig/node`.
+//! `make e2e`: the agent on a real kubelet and under a real systemd, with simulated GPUs.
 //!
-//! The same executable also plays the device plugin, which has to be a process of its own.
+//! This executable starts a rig for each scenario, and runs again inside it.
 #![allow(
+    clippy::expect_used,
     clippy::indexing_slicing,
     clippy::panic,
     clippy::print_stdout,
@@ -12,30 +13,88 @@
 #[path = "../hosts/mod.rs"]
 mod hosts;
 
-mod node;
-mod plugin;
-mod pods;
-mod scenarios;
+mod chart;
+mod graft;
+mod packages;
+mod shell;
+mod stock;
 
 use std::panic::catch_unwind;
-use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
+use std::sync::Mutex;
 use std::time::Instant;
+use std::{env, thread};
+
+const INSIDE: &str = "--inside";
+const AT_ONCE: usize = 2;
+/// What is printed after a failure on a node.
+const AFTERMATH: &str = "kubectl get pods -A -o wide; kubectl get events -A | tail -n 20; \
+                         tail -n 30 /var/log/pods/*gpushare*/*/*.log /run/rig/agent.log || true";
+
+pub struct Scenario {
+    name: &'static str,
+    /// The Kubernetes node's feature gates. `None` for a scenario that needs no node.
+    gates: Option<&'static str>,
+    run: fn(),
+}
+
+impl Scenario {
+    const fn on_node(name: &'static str, run: fn()) -> Self {
+        Self { name, gates: Some(""), run }
+    }
+
+    const fn plain(name: &'static str, run: fn()) -> Self {
+        Self { name, gates: None, run }
+    }
+
+    /// Prints its verdict, and all that it printed if it failed.
+    fn start(&self) -> bool {
+        let (this, started) = (env::current_exe().unwrap(), Instant::now());
+        let mut command = Command::new(&this);
+        if let Some(gates) = self.gates {
+            command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/rig/node"));
+            command.args(["--feature-gates", gates]).arg(&this);
+        }
+        let output = command.args([INSIDE, self.name]).output().unwrap();
+        let has_passed = output.status.success();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let is_shown = |line: &&str| {
+            !has_passed || line.starts_with("measured") || line.starts_with("SKIPPED")
+        };
+        let shown: String = text.lines().filter(is_shown).map(|it| format!("\n    {it}")).collect();
+        let verdict = if has_passed { "ok" } else { "FAILED" };
+        println!("{verdict}: {} ({} s){shown}", self.name, started.elapsed().as_secs());
+        has_passed
+    }
+
+    fn run_inside(&self) -> bool {
+        let has_passed = catch_unwind(self.run).is_ok();
+        if !has_passed && self.gates.is_some() {
+            println!("{}", shell::attempt(AFTERMATH).unwrap_or_else(|error| error));
+        }
+        has_passed
+    }
+}
 
 fn main() -> ExitCode {
-    let filter = std::env::args().nth(1).unwrap_or_default();
-    assert!(Path::new("/run/rig/kubelet.yaml").exists(), "this runs only through `make e2e`");
-    if filter == plugin::ARGUMENT {
-        plugin::serve();
-    }
-    let (mut passed, mut failed) = (0, 0);
-    for (name, scenario) in scenarios::ALL.into_iter().filter(|(name, _)| name.contains(&filter)) {
-        let start = Instant::now();
-        let has_passed = catch_unwind(scenario).is_ok();
-        let verdict = if has_passed { "ok" } else { "FAILED" };
-        println!("{verdict}: {name} ({} s)", start.elapsed().as_secs());
-        *(if has_passed { &mut passed } else { &mut failed }) += 1;
-    }
-    println!("e2e: {passed} passed, {failed} failed");
-    if passed > 0 && failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let mut all = [packages::ALL, chart::ALL, stock::ALL].into_iter().flatten();
+    let has_passed = match env::args().nth(1).unwrap_or_default().as_str() {
+        stock::plugin::ARGUMENT => stock::plugin::serve(),
+        INSIDE => all.find(|it| env::args().any(|name| name == it.name)).unwrap().run_inside(),
+        filter => start_all(all.filter(|it| it.name.contains(filter))),
+    };
+    if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn start_all<'a>(scenarios: impl Iterator<Item = &'a Scenario> + Send) -> bool {
+    let queue = Mutex::new(scenarios);
+    let next = || queue.lock().unwrap().next();
+    let work = || std::iter::from_fn(next).map(Scenario::start).collect::<Vec<_>>();
+    let verdicts: Vec<_> = thread::scope(|scope| {
+        let workers = [(); AT_ONCE].map(|()| scope.spawn(work));
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    let passed = verdicts.iter().filter(|has_passed| **has_passed).count();
+    println!("e2e: {passed} passed, {} failed", verdicts.len() - passed);
+    passed > 0 && passed == verdicts.len()
 }

@@ -171,7 +171,7 @@ impl Card {
             "i915" | "xe" => self.drm_nodes().collect(),
             _ => Vec::new(),
         };
-        nodes.iter().filter(|node| !host.has(node)).for_each(|node| host.write(node, ""));
+        nodes.iter().filter(|node| !host.has(node)).for_each(|it| host.make_node(it, self.minor));
     }
 
     /// NVIDIA's nodes are made in user space, and stay.

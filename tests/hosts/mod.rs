@@ -10,15 +10,17 @@
 mod card;
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 pub use card::Card;
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use tempfile::TempDir;
 
 pub struct Host {
     folder: TempDir,
+    has_real_nodes: bool,
 }
 
 impl Host {
@@ -31,7 +33,7 @@ impl Host {
 
     /// A host without cards, in a new folder under `parent`.
     pub fn inside(parent: &Path) -> Self {
-        let host = Self { folder: TempDir::with_prefix_in("gpushare-", parent).unwrap() };
+        let host = Self::at(TempDir::with_prefix_in("gpushare-", parent).unwrap());
         host.folder("/sys/bus/pci/devices");
         host.folder("/dev");
         host.write("/proc/sys/kernel/random/boot_id", "first-boot\n");
@@ -39,7 +41,29 @@ impl Host {
     }
 
     pub fn empty() -> Self {
-        Self { folder: TempDir::with_prefix("gpushare-").unwrap() }
+        Self::at(TempDir::with_prefix("gpushare-").unwrap())
+    }
+
+    fn at(folder: TempDir) -> Self {
+        Self { folder, has_real_nodes: false }
+    }
+
+    /// Needs root. The nodes open, since they have the numbers of /dev/zero and its like.
+    pub fn with_real_nodes(self) -> Self {
+        Self { has_real_nodes: true, ..self }
+    }
+
+    /// Nodes of GPUs with neighbouring `minor`s get different numbers.
+    pub fn make_node(&self, path: &str, minor: u32) {
+        const RENDER_GROUP: u32 = 105;
+        if !self.has_real_nodes {
+            return self.write(path, "");
+        }
+        let (place, numbers) = (self.place(path), makedev(1, [5, 7, 8, 9][minor as usize % 4]));
+        mknod(&place, SFlag::S_IFCHR, Mode::empty(), numbers).unwrap();
+        chown(&place, None, Some(RENDER_GROUP)).unwrap();
+        let mode = if path.starts_with("/dev/nvidia") { 0o666 } else { 0o660 };
+        fs::set_permissions(place, Permissions::from_mode(mode)).unwrap();
     }
 
     /// Adds what marks a GKE node.
@@ -84,9 +108,9 @@ impl Host {
     /// As `rm -rf` does.
     pub fn remove(&self, path: &str) {
         let place = self.path(path);
-        // Moved away first, or a running agent would refill a folder while it is emptied.
-        let bin = TempDir::new_in(self.root()).unwrap();
-        if place.symlink_metadata().is_ok() {
+        if fs::remove_file(&place).is_err() && place.is_dir() {
+            // Moved away first, or a running agent would refill a folder while it is emptied.
+            let bin = TempDir::new_in(self.root()).unwrap();
             fs::rename(place, bin.path().join("gone")).unwrap();
         }
     }

@@ -17,6 +17,7 @@ struct memory {
 static char mode[16];
 
 int nvmlInit_v2(void) {
+    if (!getenv("FAKE_NVML")) return SUCCESS;
     FILE *file = fopen(getenv("FAKE_NVML"), "a+");
     if (!file || fscanf(file, "%15s", mode) != 1) abort();
     fseek(file, 0, SEEK_END);

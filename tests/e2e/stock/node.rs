@@ -1,43 +1,22 @@
 //! The rig's node, with a made-up T4, a device plugin and the agent.
 
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle, sleep};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
+use super::plugin;
 use crate::hosts::{Card, Host};
-use crate::plugin;
+use crate::shell::{eventually, sh};
 
 /// The rig's own, which the agent's root has in common with the kubelet and the pods.
 const SHARED: [&str; 3] = ["/dev", "/etc/nvidia", "/var/lib/kubelet"];
-
-/// Runs a shell command that must succeed, and returns its output.
-#[track_caller]
-pub fn sh(script: &str) -> String {
-    let Output { status, stdout, stderr } =
-        Command::new("bash").args(["-ec", script]).output().unwrap();
-    assert!(status.success(), "{script}: {}", String::from_utf8_lossy(&stderr));
-    String::from_utf8(stdout).unwrap().trim().into()
-}
-
-#[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let limit = Instant::now() + Duration::from_secs(120);
-    while !holds() {
-        assert!(
-            Instant::now() < limit,
-            "never happened: {what}\n{}",
-            sh("kubectl get pods -o wide")
-        );
-        sleep(Duration::from_millis(250));
-    }
-}
 
 pub struct Node {
     pub host: Host,
@@ -133,6 +112,5 @@ impl Drop for Node {
         SHARED
             .iter()
             .for_each(|folder| umount2(&self.host.path(folder), MntFlags::MNT_DETACH).unwrap());
-        sh("kubectl delete pods --all; rm -rf /dev/nvidia* /dev/gpushare /etc/nvidia/*");
     }
 }

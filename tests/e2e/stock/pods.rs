@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::node::{Node, eventually, sh};
+use super::node::Node;
+use crate::shell::{eventually, sh};
 
 /// It exits if it cannot read its GPU, and when it is asked to.
 const PROGRAM: &str = "head -c1 /dev/gpu || exit; until [ -e /tmp/exit ]; do sleep 0.2; done";

@@ -1,14 +1,22 @@
+//! The agent beside a stock plugin, while pods hold the GPU.
+
+mod node;
+pub mod plugin;
+mod pods;
+
 use serde_json::Value;
 
-use crate::node::{Node, eventually, sh};
-use crate::pods::Pod;
+use crate::Scenario;
+use crate::shell::{eventually, sh};
+use node::Node;
+use pods::Pod;
 
-pub const ALL: [(&str, fn()); 5] = [
-    ("turning sharing on waits for a pod", turning_sharing_on),
-    ("lowering the count waits for a pod", lowering_the_count),
-    ("clean waits for a pod", cleaning),
-    ("an ln -sf loop is taken over while its pods run", adopting),
-    ("with --force the pod is lost, so the others could fail", forcing),
+pub const ALL: &[Scenario] = &[
+    Scenario::on_node("stock: turning sharing on waits for a pod", turning_sharing_on),
+    Scenario::on_node("stock: lowering the count waits for a pod", lowering_the_count),
+    Scenario::on_node("stock: clean waits for a pod", cleaning),
+    Scenario::on_node("stock: an ln -sf loop is taken over while its pods run", adopting),
+    Scenario::on_node("stock: with --force the pod is lost, so the others could fail", forcing),
 ];
 
 const LN_LOOP: &str = "for n in 1 2 3; do ln -sf /dev/nvidia0 /dev/nvidia$n; done";

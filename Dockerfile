@@ -1,0 +1,10 @@
+FROM rust:1-bookworm AS build
+RUN apt-get update && apt-get install -y --no-install-recommends libudev-dev
+WORKDIR /src
+COPY . .
+RUN cargo build --locked --release && packaging/image-root target/release/gpushare-agent /image
+
+FROM scratch
+COPY --from=build /image /
+ENV PATH=/usr/bin
+ENTRYPOINT ["gpushare-agent"]

@@ -1,0 +1,32 @@
+{{- define "gpushare.configMap" -}}
+{{- $values := .root.Values -}}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "gpushare.metadata" . }}
+data:
+  # The agents follow an edit without a restart.
+  config.toml: |
+    shares = {{ required "set `shares`, the number of containers that may use each GPU: --set shares=4" $values.shares | int }}
+    advertise = {{ toJson $values.advertise }}
+    node_labels = {{ $values.nodeLabels }}
+    kubelet_root = {{ toJson $values.kubeletRoot }}
+    metrics_listen = ":{{ $values.port }}"
+  extra.toml: {{ toYaml $values.config | indent 2 | trim }}
+{{- end }}
+
+{{/* Outside kube-system, GKE admits a critical pod only under a quota that names its class. */}}
+{{- define "gpushare.quota" -}}
+{{- $values := .root.Values -}}
+{{- if and $values.gke (ne .root.Release.Namespace "kube-system") (hasPrefix "system-" $values.priorityClassName) -}}
+---
+apiVersion: v1
+kind: ResourceQuota
+{{ include "gpushare.metadata" . }}
+spec:
+  hard: {pods: 1G}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [{{ $values.priorityClassName | quote }}]}
+{{- end }}
+{{- end }}

@@ -1,0 +1,31 @@
+{{/* The agents and the cleaners get the same objects. A template takes one of them as a dict of
+"root" (the chart's context), "name" and, for a hook, "weight". */}}
+
+{{- define "gpushare.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
+{{- $name | trunc 52 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "gpushare.selector" -}}
+app.kubernetes.io/name: {{ .root.Chart.Name }}
+app.kubernetes.io/instance: {{ .name }}
+{{- end }}
+
+{{- define "gpushare.metadata" -}}
+metadata:
+  name: {{ .name }}
+  {{- if not .clusterWide }}
+  namespace: {{ .root.Release.Namespace }}
+  {{- end }}
+  labels: {{- include "gpushare.selector" . | nindent 4 }}
+  {{- if .weight }}
+  annotations:
+    helm.sh/hook: post-delete
+    helm.sh/hook-weight: {{ .weight | quote }}
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+  {{- end }}
+{{- end }}
+
+{{- define "gpushare.clusterMetadata" -}}
+{{ include "gpushare.metadata" (merge (dict "clusterWide" true) .) }}
+{{- end }}

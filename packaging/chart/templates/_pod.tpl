@@ -1,0 +1,93 @@
+{{/* Each folder of the host's that the agent needs. It finds them under /host. */}}
+{{- define "gpushare.folders" -}}
+- {name: sys, path: /sys, readOnly: true, why: to find the GPUs}
+- {name: proc, path: /proc, readOnly: true, why: "for NVIDIA's driver files, and the stock plugins' processes"}
+- {name: usr, path: /usr, readOnly: true, why: for NVML and pci.ids}
+- {name: dev, path: /dev, why: for the links}
+- {name: run, path: /run/gpushare, create: true, why: for the lock and this boot's memory}
+- {name: state, path: /var/lib/gpushare, create: true, why: for the ledger and the stock plugins' inputs}
+- {name: features, path: /etc/kubernetes/node-feature-discovery/features.d, create: true, why: for the labels file}
+- {name: device-plugins, path: /var/lib/kubelet/device-plugins, why: for the plugins' sockets}
+- {name: pod-resources, path: {{ printf "%s/pod-resources" .kubeletRoot | clean | quote }}, readOnly: true, why: to ask who holds a share}
+{{- if .nvidiaDriverContainer }}
+- {name: nvidia-driver, path: /run/nvidia, readOnly: true, create: true, follow: true, why: for a driver container's nodes and NVML}
+{{- end }}
+{{- if .gke }}
+- {name: gke-driver, path: /home/kubernetes/bin, readOnly: true, follow: true, why: for GKE's NVML}
+- {name: gke-config, path: /etc/nvidia, create: true, why: for gpu_config.json}
+{{- end }}
+{{- end }}
+
+{{- define "gpushare.image" -}}
+image: {{ printf "%s:%v" .image.repository .image.tag | quote }}
+imagePullPolicy: {{ .image.pullPolicy }}
+resources: {{- toYaml .resources | nindent 2 }}
+{{- end }}
+
+{{- define "gpushare.powerless" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65534
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* A container that works on the host. */}}
+{{- define "gpushare.container" -}}
+{{ include "gpushare.image" . }}
+env:
+  - {name: GPUSHARE_ROOT, value: /host}
+  - {name: GPUSHARE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  {{- with .env }}{{ toYaml . | nindent 2 }}{{ end }}
+securityContext:
+  readOnlyRootFilesystem: true
+  {{- if .privileged }}
+  # The kernel hides AMD GPUs from a container that may not open them, and NVML opens NVIDIA's.
+  privileged: true
+  {{- else }}
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+    # To keep a file's owner, to make device nodes, and to inspect and restart a stock plugin.
+    add: [CHOWN, DAC_OVERRIDE, FOWNER, MKNOD, SYS_PTRACE, KILL]
+  {{- end }}
+volumeMounts:
+  - {name: config, mountPath: /host/etc/gpushare, readOnly: true}
+  {{- range include "gpushare.folders" . | fromYamlArray }}
+  - {name: {{ .name }}, mountPath: {{ print "/host" .path | quote }}
+    {{- if .readOnly }}, readOnly: true{{ end }}
+    {{- if .follow }}, mountPropagation: HostToContainer{{ end }}}
+  {{- end }}
+{{- end }}
+
+{{- define "gpushare.account" -}}
+serviceAccountName: {{ .name }}
+{{- with .root.Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+tolerations: {{- toYaml .root.Values.tolerations | nindent 2 }}
+{{- end }}
+
+{{/* A pod on every GPU node, but for its containers. */}}
+{{- define "gpushare.nodePod" -}}
+{{- $values := .root.Values -}}
+{{ include "gpushare.account" . }}
+priorityClassName: {{ $values.priorityClassName | quote }}
+nodeSelector: {{- toYaml $values.nodeSelector | nindent 2 }}
+{{- with $values.affinity }}
+affinity: {{- toYaml . | nindent 2 }}
+{{- end }}
+# To restart a stock plugin when its input has changed.
+hostPID: true
+volumes:
+  - name: config
+    configMap:
+      name: {{ .name }}
+      items: [{key: config.toml, path: config.toml}, {key: extra.toml, path: config.d/extra.toml}]
+  {{- range include "gpushare.folders" $values | fromYamlArray }}
+  - name: {{ .name }} # {{ .why }}
+    hostPath: {path: {{ .path | quote }}, type: {{ if .create }}DirectoryOrCreate{{ else }}Directory{{ end }}}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,30 @@
+{{- $agent := dict "root" . "name" (include "gpushare.name" .) -}}
+{{ include "gpushare.configMap" $agent }}
+{{ include "gpushare.quota" $agent }}
+{{ include "gpushare.rights" $agent }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+{{ include "gpushare.metadata" $agent }}
+spec:
+  selector:
+    matchLabels: {{- include "gpushare.selector" $agent | nindent 6 }}
+  # Stopping an agent changes no share.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 10%}}
+  template:
+    metadata:
+      labels: {{- include "gpushare.selector" $agent | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      automountServiceAccountToken: {{ .Values.nodeLabels }}
+      {{- include "gpushare.nodePod" $agent | nindent 6 }}
+      containers:
+        - name: agent
+          {{- include "gpushare.container" .Values | nindent 10 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          ports: [{name: metrics, containerPort: {{ .Values.port }}}]
+          startupProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, failureThreshold: 90}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 30, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 30, timeoutSeconds: 5}

@@ -1,0 +1,52 @@
+# How many containers may use each GPU at once, from 1 to 1000. It must be given.
+shares: null
+
+# How the shares reach the scheduler: see docs/plugins.md.
+advertise: stock
+
+# Put the labels straight onto the Node, for a cluster without Node Feature Discovery.
+nodeLabels: false
+
+# More configuration, as TOML: see docs/configuration.md. It wins over the values above.
+config: ""
+
+# No image is published: build the Dockerfile, and push it to a registry of yours.
+image:
+  repository: localhost/gpushare-agent
+  tag: dev
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Mount what only GKE's nodes have.
+gke: false
+
+# Mount /run/nvidia, for a driver that the GPU Operator runs in a container. It needs a host whose
+# mounts are shared, as they are under systemd.
+nvidiaDriverContainer: true
+
+# The kubelet's --root-dir.
+kubeletRoot: /var/lib/kubelet
+
+# The kernel hides AMD GPUs from a container that may not open them, and NVML has to open NVIDIA's.
+# Without this the agent gets a few capabilities, which does for Intel, and for NVIDIA by count.
+privileged: true
+
+# The pod's port for the probes and for /metrics, which names pods and has no authentication.
+port: 9465
+
+priorityClassName: system-node-critical
+# GPU nodes are tainted in many ways.
+tolerations:
+  - operator: Exists
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+  # NVML and tens of thousands of links need far more than the idle agent.
+  limits: {cpu: "1", memory: 256Mi}
+podAnnotations: {}
+env: []
+
+# Have `helm uninstall` run `gpushare-agent clean` on every node, once the agents have stopped.
+cleanAtUninstall: true

@@ -1,0 +1,119 @@
+# Rendered from packaging/chart by `make manifests`. docs/install.md says how to use it.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpushare-agent
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpushare-agent
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent
+data:
+  # The agents follow an edit without a restart.
+  config.toml: |
+    shares = 4
+    advertise = "stock"
+    node_labels = false
+    kubelet_root = "/var/lib/kubelet"
+    metrics_listen = ":9465"
+  extra.toml: ""
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpushare-agent
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpushare-agent
+      app.kubernetes.io/instance: gpushare-agent
+  # Stopping an agent changes no share.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 10%}}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: gpushare-agent
+        app.kubernetes.io/instance: gpushare-agent
+    spec:
+      automountServiceAccountToken: false
+      serviceAccountName: gpushare-agent
+      tolerations:
+        - operator: Exists
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      # To restart a stock plugin when its input has changed.
+      hostPID: true
+      volumes:
+        - name: config
+          configMap:
+            name: gpushare-agent
+            items: [{key: config.toml, path: config.toml}, {key: extra.toml, path: config.d/extra.toml}]
+        - name: sys # to find the GPUs
+          hostPath: {path: "/sys", type: Directory}
+        - name: proc # for NVIDIA's driver files, and the stock plugins' processes
+          hostPath: {path: "/proc", type: Directory}
+        - name: usr # for NVML and pci.ids
+          hostPath: {path: "/usr", type: Directory}
+        - name: dev # for the links
+          hostPath: {path: "/dev", type: Directory}
+        - name: run # for the lock and this boot's memory
+          hostPath: {path: "/run/gpushare", type: DirectoryOrCreate}
+        - name: state # for the ledger and the stock plugins' inputs
+          hostPath: {path: "/var/lib/gpushare", type: DirectoryOrCreate}
+        - name: features # for the labels file
+          hostPath: {path: "/etc/kubernetes/node-feature-discovery/features.d", type: DirectoryOrCreate}
+        - name: device-plugins # for the plugins' sockets
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
+        - name: pod-resources # to ask who holds a share
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: nvidia-driver # for a driver container's nodes and NVML
+          hostPath: {path: "/run/nvidia", type: DirectoryOrCreate}
+      containers:
+        - name: agent
+          image: "localhost/gpushare-agent:dev"
+          imagePullPolicy: IfNotPresent
+          resources:
+            limits:
+              cpu: "1"
+              memory: 256Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          env:
+            - {name: GPUSHARE_ROOT, value: /host}
+            - {name: GPUSHARE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          securityContext:
+            readOnlyRootFilesystem: true
+            # The kernel hides AMD GPUs from a container that may not open them, and NVML opens NVIDIA's.
+            privileged: true
+          volumeMounts:
+            - {name: config, mountPath: /host/etc/gpushare, readOnly: true}
+            - {name: sys, mountPath: "/host/sys", readOnly: true}
+            - {name: proc, mountPath: "/host/proc", readOnly: true}
+            - {name: usr, mountPath: "/host/usr", readOnly: true}
+            - {name: dev, mountPath: "/host/dev"}
+            - {name: run, mountPath: "/host/run/gpushare"}
+            - {name: state, mountPath: "/host/var/lib/gpushare"}
+            - {name: features, mountPath: "/host/etc/kubernetes/node-feature-discovery/features.d"}
+            - {name: device-plugins, mountPath: "/host/var/lib/kubelet/device-plugins"}
+            - {name: pod-resources, mountPath: "/host/var/lib/kubelet/pod-resources", readOnly: true}
+            - {name: nvidia-driver, mountPath: "/host/run/nvidia", readOnly: true, mountPropagation: HostToContainer}
+          terminationMessagePolicy: FallbackToLogsOnError
+          ports: [{name: metrics, containerPort: 9465}]
+          startupProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, failureThreshold: 90}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 30, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 30, timeoutSeconds: 5}

@@ -1,0 +1,268 @@
+# Rendered from packaging/chart by `make manifests`. docs/install.md says how to use it.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpushare-agent-clean
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpushare-agent-clean
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+data:
+  # The agents follow an edit without a restart.
+  config.toml: |
+    shares = 4
+    advertise = "stock"
+    node_labels = true
+    kubelet_root = "/var/lib/kubelet"
+    metrics_listen = ":9465"
+  extra.toml: ""
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpushare-agent-clean
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+rules:
+  # For the labels.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpushare-agent-clean
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpushare-agent-clean}
+subjects: [{kind: ServiceAccount, name: gpushare-agent-clean, namespace: kube-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpushare-agent-clean
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+rules:
+  # To see that the agents are gone, and that every node is clean.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [gpushare-agent, gpushare-agent-clean], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpushare-agent-clean
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpushare-agent-clean}
+subjects: [{kind: ServiceAccount, name: gpushare-agent-clean, namespace: kube-system}]
+---
+# A pod of this is ready once its node is clean. It waits for pods that hold a share.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpushare-agent-clean
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpushare-agent
+      app.kubernetes.io/instance: gpushare-agent-clean
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: gpushare-agent
+        app.kubernetes.io/instance: gpushare-agent-clean
+    spec:
+      terminationGracePeriodSeconds: 5
+      serviceAccountName: gpushare-agent-clean
+      tolerations:
+        - operator: Exists
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: cloud.google.com/gke-accelerator
+                operator: Exists
+      # To restart a stock plugin when its input has changed.
+      hostPID: true
+      volumes:
+        - name: config
+          configMap:
+            name: gpushare-agent-clean
+            items: [{key: config.toml, path: config.toml}, {key: extra.toml, path: config.d/extra.toml}]
+        - name: sys # to find the GPUs
+          hostPath: {path: "/sys", type: Directory}
+        - name: proc # for NVIDIA's driver files, and the stock plugins' processes
+          hostPath: {path: "/proc", type: Directory}
+        - name: usr # for NVML and pci.ids
+          hostPath: {path: "/usr", type: Directory}
+        - name: dev # for the links
+          hostPath: {path: "/dev", type: Directory}
+        - name: run # for the lock and this boot's memory
+          hostPath: {path: "/run/gpushare", type: DirectoryOrCreate}
+        - name: state # for the ledger and the stock plugins' inputs
+          hostPath: {path: "/var/lib/gpushare", type: DirectoryOrCreate}
+        - name: features # for the labels file
+          hostPath: {path: "/etc/kubernetes/node-feature-discovery/features.d", type: DirectoryOrCreate}
+        - name: device-plugins # for the plugins' sockets
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
+        - name: pod-resources # to ask who holds a share
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: nvidia-driver # for a driver container's nodes and NVML
+          hostPath: {path: "/run/nvidia", type: DirectoryOrCreate}
+        - name: gke-driver # for GKE's NVML
+          hostPath: {path: "/home/kubernetes/bin", type: Directory}
+        - name: gke-config # for gpu_config.json
+          hostPath: {path: "/etc/nvidia", type: DirectoryOrCreate}
+      initContainers:
+        - name: clean
+          args: [clean-once-gone, gpushare-agent]
+          image: "localhost/gpushare-agent:dev"
+          imagePullPolicy: IfNotPresent
+          resources:
+            limits:
+              cpu: "1"
+              memory: 256Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          env:
+            - {name: GPUSHARE_ROOT, value: /host}
+            - {name: GPUSHARE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          securityContext:
+            readOnlyRootFilesystem: true
+            # The kernel hides AMD GPUs from a container that may not open them, and NVML opens NVIDIA's.
+            privileged: true
+          volumeMounts:
+            - {name: config, mountPath: /host/etc/gpushare, readOnly: true}
+            - {name: sys, mountPath: "/host/sys", readOnly: true}
+            - {name: proc, mountPath: "/host/proc", readOnly: true}
+            - {name: usr, mountPath: "/host/usr", readOnly: true}
+            - {name: dev, mountPath: "/host/dev"}
+            - {name: run, mountPath: "/host/run/gpushare"}
+            - {name: state, mountPath: "/host/var/lib/gpushare"}
+            - {name: features, mountPath: "/host/etc/kubernetes/node-feature-discovery/features.d"}
+            - {name: device-plugins, mountPath: "/host/var/lib/kubelet/device-plugins"}
+            - {name: pod-resources, mountPath: "/host/var/lib/kubelet/pod-resources", readOnly: true}
+            - {name: nvidia-driver, mountPath: "/host/run/nvidia", readOnly: true, mountPropagation: HostToContainer}
+            - {name: gke-driver, mountPath: "/host/home/kubernetes/bin", readOnly: true, mountPropagation: HostToContainer}
+            - {name: gke-config, mountPath: "/host/etc/nvidia"}
+      containers:
+        - name: done
+          command: [sleep, infinity]
+          image: "localhost/gpushare-agent:dev"
+          imagePullPolicy: IfNotPresent
+          resources:
+            limits:
+              cpu: "1"
+              memory: 256Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+---
+# Helm waits for a Job, and not for a DaemonSet.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: gpushare-agent-clean
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+spec:
+  template:
+    spec:
+      restartPolicy: OnFailure
+      nodeSelector: {kubernetes.io/os: linux}
+      serviceAccountName: gpushare-agent-clean
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: wait
+          args: [await-cleaners, gpushare-agent-clean]
+          image: "localhost/gpushare-agent:dev"
+          imagePullPolicy: IfNotPresent
+          resources:
+            limits:
+              cpu: "1"
+              memory: 256Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+---
+# A role cannot say "only its own Node, and only its own labels". This does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpushare-agent-clean
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+  matchConditions:
+    - name: by-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpushare-agent-clean"
+  variables:
+    - name: node
+      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
+  validations:
+    - message: gpushare-agent may change only its own Node
+      expression: object.metadata.name == variables.node
+    - message: gpushare-agent may change only its own labels
+      expression: >-
+        object.spec == oldObject.spec
+        && object.metadata.?annotations == oldObject.metadata.?annotations
+        && object.metadata.?finalizers == oldObject.metadata.?finalizers
+        && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+        && [object, oldObject].all(node, node.metadata.?labels.orValue({}).all(key,
+        key.startsWith("gpushare.io/") || key == "nvidia.com/device-plugin.config"
+        || object.metadata.?labels[?key] == oldObject.metadata.?labels[?key]))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpushare-agent-clean
+  labels:
+    app.kubernetes.io/name: gpushare-agent
+    app.kubernetes.io/instance: gpushare-agent-clean
+spec: {policyName: gpushare-agent-clean, validationActions: [Deny]}

@@ -1,0 +1,34 @@
+//! A made-up host's GPUs on the rig's own paths, where the kubelet, pods and the agent all see them.
+
+use std::path::Path;
+
+use crate::hosts::{Card, Host};
+use crate::shell::sh;
+
+/// What the kubelet and containerd need of the real /sys.
+const KEPT: &str = "block class/net devices/system devices/virtual fs kernel";
+
+/// The host is never dropped, since that would delete through its mounts. It ends with the rig.
+pub fn graft(cards: &[&Card]) -> &'static Host {
+    assert!(Path::new("/run/rig/kubelet.yaml").exists(), "this runs only inside the rig");
+    let host = Box::leak(Box::new(Host::inside("/run/rig".as_ref()).with_real_nodes()));
+    let root = host.root().display();
+    sh(&format!(
+        "for kept in {KEPT}; do mkdir -p {root}/sys/$kept; mount --rbind /sys/$kept {root}/sys/$kept; done
+         mkdir -p {root}/proc/driver
+         mount --rbind {root}/sys /sys
+         mount --bind {root}/proc/driver /proc/driver
+         mount --bind /dev {root}/dev"
+    ));
+    cards.iter().for_each(|card| card.arrive(host));
+    host
+}
+
+/// A stand-in that gives every GPU 15 GiB, and needs the libraries that the real one needs.
+pub fn build_nvml(file: &str) {
+    sh(&format!(
+        "mkdir -p $(dirname {file})
+         cc -shared -fPIC -o {file} tests/agent/c/nvml.c -Wl,--no-as-needed \\
+           -l:libpthread.so.0 -l:libm.so.6 -l:libdl.so.2 -l:librt.so.1"
+    ));
+}

@@ -1,0 +1,50 @@
+//! Shell commands, and waiting for what they show.
+
+use std::process::{Command, Output};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// Where `prepare` leaves the packages and the image.
+pub const SHIPPED: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/shipped");
+
+/// Runs in the repository's root. The error is all that the script wrote.
+pub fn attempt(script: &str) -> Result<String, String> {
+    let mut bash = Command::new("bash");
+    bash.current_dir(env!("CARGO_MANIFEST_DIR")).args(["-eo", "pipefail", "-c", script]);
+    let Output { status, stdout, stderr } = bash.output().unwrap();
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+    if status.success() { Ok(text(&stdout)) } else { Err(text(&[stdout, stderr].concat())) }
+}
+
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    attempt(script).unwrap_or_else(|error| panic!("{script}: {error}"))
+}
+
+#[track_caller]
+pub fn fails(script: &str, words: &str) {
+    let error = attempt(script).expect_err(script);
+    assert!(error.contains(words), "{script}: {error}");
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let limit = Instant::now() + Duration::from_secs(180);
+    while !holds() {
+        assert!(Instant::now() < limit, "never happened: {what}");
+        sleep(Duration::from_millis(250));
+    }
+}
+
+/// The script comes to print `expected`.
+#[track_caller]
+pub fn gives(script: &str, expected: impl ToString) {
+    let (expected, mut last) = (Ok(expected.to_string()), None);
+    eventually(&format!("{script} gives {expected:?}"), || {
+        let found = attempt(script);
+        if found != expected && last.as_ref() != Some(&found) {
+            println!("{script}: so far {found:?}");
+        }
+        *last.insert(found) == expected
+    });
+}

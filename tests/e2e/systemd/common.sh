@@ -1,0 +1,55 @@
+# What the scripts for `rig/systemd-host` have in common. Beside them lie the packages, and `host`,
+# a made-up host with one T4.
+# shellcheck shell=bash
+set -Eeuo pipefail
+trap 'echo "failed at line $LINENO: $BASH_COMMAND"; journalctl -n 40 -u "gpushare*"' ERR
+
+# is EXPECTED COMMAND...: the command comes to print this.
+is() {
+  local expected=$1 deadline=$((SECONDS + 60)) found
+  shift
+  until found=$("$@" || true) && [[ $found == "$expected" ]]; do
+    ((SECONDS < deadline)) || { echo "$* gives '$found', not '$expected'" && return 1; }
+    sleep 0.1
+  done
+}
+
+links() {
+  find "${1-}/dev" -maxdepth 1 -name 'nvidia*' -lname 'gpushare/*' | wc -l
+}
+
+# What making a link anew would change.
+link_stamps() {
+  find /dev/nvidia* /dev/gpushare -type l -printf '%p %i %C@\n' | sort
+}
+
+property() {
+  systemctl show --value --property "$2" "$1"
+}
+
+# The container's own paths show the GPU, so that the units run exactly as they ship.
+plug_gpu() {
+  mount --bind /rig/host/sys/bus /sys/bus
+  mount --bind /rig/host/sys/devices /sys/devices
+  mount --bind /rig/host/proc/driver /proc/driver
+}
+
+make_nodes() {
+  mknod -m 666 /dev/nvidiactl c 1 5
+  mknod -m 666 /dev/nvidia0 c 1 5
+}
+
+# Everything with the agent's name, but for the test's own files.
+traces() {
+  find / /dev /run -xdev -path /rig -prune -o -iname '*gpushare*' -print
+}
+
+reboot_into() {
+  echo "$1" >/rig/phase
+  systemctl reboot
+  sleep infinity
+}
+
+phase() {
+  cat /rig/phase 2>/dev/null || echo first
+}
