@@ -7,7 +7,10 @@ mod cli;
 
 mod agent;
 
+mod dra;
 mod endpoint;
+mod plugin;
+
 mod policy;
 
 mod cluster;

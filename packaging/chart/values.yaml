@@ -1,8 +1,15 @@
 # How many containers may use each GPU at once, from 1 to 1000. It must be given.
 shares: null
 
-# How the shares reach the scheduler: see docs/plugins.md.
+# How the shares reach the scheduler: stock, links, builtin or dra. See docs/modes.md.
 advertise: stock
+
+# Add the DeviceClasses, rights and mount that a rule in `config` needs for `advertise = "dra"`.
+# `advertise: dra` adds them by itself. Keep this on until no pod has a claim any more.
+dra: false
+
+# Offer gpushare.io/all-gpus, with which a pod sees every GPU and uses no share.
+monitor: false
 
 # Put the labels straight onto the Node, for a cluster without Node Feature Discovery.
 nodeLabels: false
@@ -28,7 +35,8 @@ nvidiaDriverContainer: true
 kubeletRoot: /var/lib/kubelet
 
 # The kernel hides AMD GPUs from a container that may not open them, and NVML has to open NVIDIA's.
-# Without this the agent gets a few capabilities, which does for Intel, and for NVIDIA by count.
+# Without this the agent gets a few capabilities, which does for Intel, and for NVIDIA by count, but
+# cannot read faults from the kernel's log.
 privileged: true
 
 # The pod's port for the probes and for /metrics, which names pods and has no authentication.

@@ -22,6 +22,7 @@ data:
   config.toml: |
     shares = 4
     advertise = "stock"
+    monitor = false
     node_labels = false
     kubelet_root = "/var/lib/kubelet"
     metrics_listen = ":9465"
@@ -68,10 +69,14 @@ spec:
           hostPath: {path: "/proc", type: Directory}
         - name: usr # for NVML and pci.ids
           hostPath: {path: "/usr", type: Directory}
-        - name: dev # for the links
+        - name: dev # for the links, the open twins and the kernel's log
           hostPath: {path: "/dev", type: Directory}
         - name: run # for the lock and this boot's memory
           hostPath: {path: "/run/gpushare", type: DirectoryOrCreate}
+        - name: cdi # for the CDI specs
+          hostPath: {path: "/run/cdi", type: DirectoryOrCreate}
+        - name: etc-cdi # for the CDI spec of NVIDIA's toolkit
+          hostPath: {path: "/etc/cdi", type: DirectoryOrCreate}
         - name: state # for the ledger and the stock plugins' inputs
           hostPath: {path: "/var/lib/gpushare", type: DirectoryOrCreate}
         - name: features # for the labels file
@@ -107,6 +112,8 @@ spec:
             - {name: usr, mountPath: "/host/usr", readOnly: true}
             - {name: dev, mountPath: "/host/dev"}
             - {name: run, mountPath: "/host/run/gpushare"}
+            - {name: cdi, mountPath: "/host/run/cdi"}
+            - {name: etc-cdi, mountPath: "/host/etc/cdi", readOnly: true}
             - {name: state, mountPath: "/host/var/lib/gpushare"}
             - {name: features, mountPath: "/host/etc/kubernetes/node-feature-discovery/features.d"}
             - {name: device-plugins, mountPath: "/host/var/lib/kubelet/device-plugins"}

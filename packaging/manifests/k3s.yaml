@@ -22,6 +22,7 @@ data:
   config.toml: |
     shares = 4
     advertise = "stock"
+    monitor = false
     node_labels = true
     kubelet_root = "/var/lib/kubelet"
     metrics_listen = ":9465"
@@ -89,10 +90,14 @@ spec:
           hostPath: {path: "/proc", type: Directory}
         - name: usr # for NVML and pci.ids
           hostPath: {path: "/usr", type: Directory}
-        - name: dev # for the links
+        - name: dev # for the links, the open twins and the kernel's log
           hostPath: {path: "/dev", type: Directory}
         - name: run # for the lock and this boot's memory
           hostPath: {path: "/run/gpushare", type: DirectoryOrCreate}
+        - name: cdi # for the CDI specs
+          hostPath: {path: "/run/cdi", type: DirectoryOrCreate}
+        - name: etc-cdi # for the CDI spec of NVIDIA's toolkit
+          hostPath: {path: "/etc/cdi", type: DirectoryOrCreate}
         - name: state # for the ledger and the stock plugins' inputs
           hostPath: {path: "/var/lib/gpushare", type: DirectoryOrCreate}
         - name: features # for the labels file
@@ -126,6 +131,8 @@ spec:
             - {name: usr, mountPath: "/host/usr", readOnly: true}
             - {name: dev, mountPath: "/host/dev"}
             - {name: run, mountPath: "/host/run/gpushare"}
+            - {name: cdi, mountPath: "/host/run/cdi"}
+            - {name: etc-cdi, mountPath: "/host/etc/cdi", readOnly: true}
             - {name: state, mountPath: "/host/var/lib/gpushare"}
             - {name: features, mountPath: "/host/etc/kubernetes/node-feature-discovery/features.d"}
             - {name: device-plugins, mountPath: "/host/var/lib/kubelet/device-plugins"}
@@ -136,7 +143,7 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 30, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 30, timeoutSeconds: 5}
 ---
-# A role cannot say "only its own Node, and only its own labels". This does.
+# A role cannot say "only its own Node, its own labels and its own slices". This does.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -149,18 +156,25 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
   matchConditions:
     - name: by-the-agent
       expression: request.userInfo.username == "system:serviceaccount:kube-system:gpushare-agent"
   variables:
     - name: node
       expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
+    - name: isSlice
+      expression: request.resource.resource == "resourceslices"
   validations:
+    - message: gpushare-agent may change only its own slices
+      expression: >-
+        !variables.isSlice || [dyn(object), dyn(oldObject)].all(slice, slice == null
+        || (slice.spec.driver == "gpushare.io" && slice.spec.?nodeName == optional.of(variables.node)))
     - message: gpushare-agent may change only its own Node
-      expression: object.metadata.name == variables.node
+      expression: variables.isSlice || object.metadata.name == variables.node
     - message: gpushare-agent may change only its own labels
       expression: >-
-        object.spec == oldObject.spec
+        variables.isSlice || object.spec == oldObject.spec
         && object.metadata.?annotations == oldObject.metadata.?annotations
         && object.metadata.?finalizers == oldObject.metadata.?finalizers
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::backoff::Backoff;
 use crate::discover::nvml::{Outcome, Probe};
-use crate::watch::or_never;
+use crate::watch::{Backoff, or_never};
 
 pub struct Asker {
     child: Option<Pin<Box<dyn Future<Output = Outcome>>>>,

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::courier::Parcel;
 use super::inspect::Inspection;
 use super::lock::{self, Lock};
 use super::memory::Memory;
+use super::parcel::Parcel;
 use super::pass::Agent;
 use super::survey::{Survey, look, survey};
 use super::tell::Signalling;
@@ -13,7 +13,7 @@ use super::{Ending, Refusal};
 use crate::config::{Settings, Sources};
 use crate::host::{self, Host};
 use crate::kubelet::ask_kubelet;
-use crate::model::{Code, Finding, Level, Work};
+use crate::model::{Claims, Code, Finding, Level, Work};
 use crate::policy::stalled_finding;
 use crate::provision::{Ledger, remove_traces, write_failed};
 
@@ -28,8 +28,9 @@ pub async fn clean(host: &Host, sources: &Sources) -> Result<Ending, Refusal> {
     let work = agent.carry_out(survey, Vec::new(), signalling).work;
 
     let Agent { mut snapshot, memory, .. } = agent;
-    if let Some(parcel) = Parcel::new(&settings, &snapshot.labels) {
-        for finding in parcel.deliver().await {
+    if let Some(parcel) = Parcel::new(&settings, &snapshot.labels, memory.has_slices.then(Vec::new))
+    {
+        for finding in parcel.deliver(Claims::new()).await.findings {
             let fix = format!("{}; then run `clean` again", finding.fix);
             snapshot.add(Finding { level: Level::Error, fix, ..finding });
         }
@@ -74,7 +75,7 @@ async fn survey_for_nothing(
     sources.lend_credentials(&mut settings);
     settings.kubelet_root = own_root.or(settings.kubelet_root);
 
-    let inventory = look(host, memory).unwrap_or_else(|_| memory.recall.last_inventory());
+    let inventory = look(host, memory, &[]).unwrap_or_else(|_| memory.recall.last_inventory());
     let kubelet = ask_kubelet(host, settings.kubelet_root.as_deref()).await;
     let mut survey = survey(host, memory, &settings, &inventory, None, kubelet);
     if let Err(error) = loaded {

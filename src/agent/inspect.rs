@@ -3,17 +3,23 @@
 use std::path::PathBuf;
 
 use super::Refusal;
-use super::courier;
+use super::lock::Lock;
 use super::memory::Memory;
+use super::parcel::{self, Delivery};
 use super::survey::{Survey, decide, look, survey};
 use crate::config::{Settings, Sources};
 use crate::discover::nvml;
+use crate::dra;
 use crate::host::Host;
 use crate::kubelet::{ask_kubelet, nfd_reads};
 use crate::model::text::listed;
-use crate::model::{Change, Check, Evidence, KubeletReply, Labels, Level, Snapshot, Vendor};
-use crate::policy::{advertised_differs, diagnose, not_applied};
+use crate::model::{
+    Advertise, Change, Check, Code, Evidence, Finding, KubeletReply, Labels, Level, Snapshot,
+    Vendor,
+};
+use crate::policy::{advertised_differs, agent_needed, diagnose, not_applied};
 use crate::provision::labels;
+use crate::watch::KernelLog;
 
 #[derive(Debug)]
 pub struct Inspection {
@@ -37,6 +43,7 @@ pub async fn preview(host: &Host, sources: &Sources) -> Result<Inspection, Refus
 /// The node as a running agent has it, unless other settings are given.
 pub async fn status(host: &Host, sources: &Sources) -> Result<Inspection, Refusal> {
     let mut survey = read(host, sources, Memory::load(host)).await?;
+    add_own_serving(host, &mut survey).await;
     let (snapshot, outdated) = (&mut survey.snapshot, survey.plan.outdated());
     if !outdated.is_empty() {
         snapshot.add(not_applied(Level::Info, &listed(outdated)));
@@ -48,14 +55,15 @@ pub async fn status(host: &Host, sources: &Sources) -> Result<Inspection, Refusa
 pub async fn doctor(host: &Host, sources: &Sources) -> Result<(Snapshot, Vec<Check>), Refusal> {
     let mut memory = Memory::load(host);
     memory.recall.doubt_nvml();
-    let Survey { settings, mut snapshot, plugins, kubelet, found, plan, .. } =
-        read(host, sources, memory).await?;
+    let mut survey = read(host, sources, memory).await?;
+    add_own_serving(host, &mut survey).await;
+    let Survey { settings, mut snapshot, plugins, kubelet, found, plan, .. } = survey;
     let hides_kubelet = matches!(kubelet, KubeletReply::Answered(listing) if !listing.is_visible);
     let evidence = Evidence {
         outdated: plan.outdated(),
         nvidia_links: found.nvidia_links(),
         labels: labels::for_nfd(&plan.labels).lines().map(Into::into).collect(),
-        sees_processes: !hides_kubelet && plugins.claims.iter().all(|claim| claim.pid != 0),
+        sees_processes: !hides_kubelet && plugins.listening.iter().all(|socket| socket.pid != 0),
         nfd_reads_labels: nfd_reads(host, labels::FILE.as_ref()),
         stale_node_labels: stale_node_labels(&settings, &plan.labels).await,
         guarded_nodes: guarded_nodes(host, &snapshot),
@@ -74,11 +82,13 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
         _ => (own?, Vec::new()),
     };
     sources.lend_credentials(&mut settings);
-    let mut inventory = look(host, &mut memory).map_err(Refusal::Failed)?;
+    let incidents = KernelLog::open(host).ok().flatten().map(|mut log| log.incidents());
+    let mut inventory =
+        look(host, &mut memory, &incidents.unwrap_or_default()).map_err(Refusal::Failed)?;
     let probe = nvml::probe(host, &inventory, &memory.recall);
     if let Some(probe) = probe.filter(|probe| probe.is_first && !probe.may_make_nodes) {
         memory.recall.learn(probe.run().await);
-        inventory = look(host, &mut memory).map_err(Refusal::Failed)?;
+        inventory = look(host, &mut memory, &[]).map_err(Refusal::Failed)?;
     }
     let decision = decide(&settings, &inventory)?;
     let kubelet = ask_kubelet(host, kubelet_root.as_deref()).await;
@@ -87,23 +97,43 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
     Ok(survey)
 }
 
+/// Whether there is an agent to serve `builtin` and `dra`, and which slices the API server holds.
+async fn add_own_serving(host: &Host, Survey { settings, snapshot, .. }: &mut Survey) {
+    let mut delivery = Delivery::default();
+    if snapshot.shares.present_in(Advertise::Dra).next().is_some() {
+        let access = parcel::access(settings);
+        let standing = access.clone().visit(dra::standing).await;
+        // The agent's own word on it says more than a reader's who lacks its credentials.
+        if standing.is_ok() || !snapshot.has(Code::SlicesNotPublished) {
+            delivery.learn(standing.as_ref(), &access.node);
+        }
+    }
+    snapshot.usage.published = delivery.published;
+    let absence =
+        agent_needed(settings, &snapshot.shares).filter(|_| Lock::is_taken(host) == Some(false));
+    let findings = delivery.findings.into_iter().map(|it| Finding { level: Level::Warning, ..it });
+    findings.chain(absence).for_each(|finding| snapshot.add(finding));
+}
+
 async fn stale_node_labels(
     settings: &Settings,
     wanted: &Labels,
 ) -> Option<Result<Vec<String>, String>> {
     let (access, wanted) =
-        (settings.node_labels.then(|| courier::access(settings))?, wanted.clone());
+        (settings.node_labels.then(|| parcel::access(settings))?, wanted.clone());
     let compared = access.visit(async move |server| server.compare_labels(&wanted).await).await;
     Some(compared.map(|it| it.changes.into_keys().collect()).map_err(|it| it.to_string()))
 }
 
-/// The nodes that not every user may open, less the card nodes, which a container can do without.
+/// The nodes that other plugins hand out and that not every user may open. A container can do
+/// without the card nodes.
 fn guarded_nodes(host: &Host, snapshot: &Snapshot) -> Vec<(PathBuf, Option<u32>)> {
     const OTHERS: u32 = 0o006;
     const GROUP: u32 = 0o060;
-    let kfd = snapshot.shares.healthy_of(Vendor::Amd).next().map(|_| PathBuf::from("/dev/kfd"));
-    let own =
-        snapshot.shares.healthy().filter_map(|allotment| allotment.gpu.nodes.first().cloned());
+    let by_others =
+        || snapshot.shares.present().filter(|it| !it.advertise.is_own()).map(|it| &it.gpu);
+    let kfd = by_others().find(|gpu| gpu.vendor == Vendor::Amd).map(|_| PathBuf::from("/dev/kfd"));
+    let own = by_others().filter_map(|gpu| gpu.nodes.first().cloned());
     let guarded = |node: PathBuf| {
         let (mode, group) = host.access(&node).filter(|(mode, _)| mode & OTHERS != OTHERS)?;
         Some((node, (mode & GROUP == GROUP).then_some(group)))

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::lock;
 use crate::config::Sources;
-use crate::discover::DRIVER_CONTAINER_ROOT;
+use crate::discover::{CDI_FOLDERS, DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT};
 use crate::host::Host;
 use crate::kubelet::{GKE_MARK, telling_paths};
 use crate::provision;
@@ -23,7 +23,8 @@ pub fn interests(host: &Host, sources: &Sources) -> Vec<Interest> {
     let split = |path: &Path| Some((path.parent()?.to_owned(), path.file_name()?.to_owned()));
 
     let driver_nodes = format!("{DRIVER_CONTAINER_ROOT}/dev/nvidia");
-    let names = ["/dev/nvidia", "/dev/kfd", &driver_nodes, GKE_MARK, lock::FILE].map(Into::into);
+    let names = ["/dev/nvidia", "/dev/kfd", &driver_nodes, GKE_MARK, GKE_DRIVER_ROOT, lock::FILE]
+        .map(Into::into);
     for (folder, prefix) in names.into_iter().chain(telling_paths()).filter_map(|it| split(&it)) {
         add(host, &folder, &prefix, false, Wake::Host);
     }
@@ -34,6 +35,9 @@ pub fn interests(host: &Host, sources: &Sources) -> Vec<Interest> {
     }
     for (folder, name) in provision::FILES.iter().filter_map(|file| split(file.as_ref())) {
         add(host, &folder, &name, true, Wake::Host);
+    }
+    for folder in CDI_FOLDERS {
+        add(host, folder.as_ref(), "nvidia".as_ref(), true, Wake::Host);
     }
 
     let (config_host, main) = sources.main_file(host);

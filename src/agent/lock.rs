@@ -42,6 +42,13 @@ impl Lock {
         }
     }
 
+    /// Whether some agent holds it. `None` without the right to look. Never call this while holding
+    /// it, since closing any descriptor of the file ends the process's lock.
+    pub fn is_taken(host: &Host) -> Option<bool> {
+        let Some(file) = host.open(FILE).ok()? else { return Some(false) };
+        Some(fcntl_getlk(&file, &Flock::from(FlockType::WriteLock)).ok()?.is_some())
+    }
+
     /// False once another program has deleted the file, when the lock keeps nobody out.
     pub fn is_in_place(&self, host: &Host) -> bool {
         self.file.metadata().is_ok_and(|file| file.nlink() > 0) && host.exists(FILE)

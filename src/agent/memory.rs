@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::config::Settings;
 use crate::discover::Recall;
 use crate::host::{self, DRAFT_NAME, Durability, Host};
-use crate::model::{Finding, StockPlugin};
+use crate::model::{Claims, Finding, StockPlugin};
 use crate::policy::{Feed, Witness};
-use crate::provision::{Ledger, LinkNames};
+use crate::provision::{Ledger, Names};
 
 const FILE: &str = "/run/gpushare/memory.json";
 
@@ -18,10 +18,14 @@ const FILE: &str = "/run/gpushare/memory.json";
 #[serde(default)]
 pub struct Memory {
     pub recall: Recall,
-    pub link_names: LinkNames,
+    pub names: Names,
     pub witness: Witness,
     /// A copy, so that a ledger which is lost comes back whole.
     pub ledger: Ledger,
+    /// A copy too.
+    pub claims: Claims,
+    /// Whether the API server may hold ResourceSlices of this node.
+    pub has_slices: bool,
     pub feeds: BTreeMap<StockPlugin, Feed>,
     /// Plugins whose input may have changed without their [`Feed`] having heard of it.
     pub unsettled: BTreeSet<StockPlugin>,

@@ -1,14 +1,16 @@
 //! The pass, the loop around it and the lock. All remembered state lives here.
 
 mod asker;
-mod backoff;
+mod claims;
 mod clean;
 mod courier;
+mod desk;
 mod inspect;
 mod interests;
 mod lock;
 mod memory;
 mod narrate;
+mod parcel;
 mod pass;
 mod publish;
 mod run;

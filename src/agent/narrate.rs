@@ -55,9 +55,9 @@ impl Narrator {
 /// Logs what differs, and returns whether anything did.
 fn news(before: &Snapshot, now: &Snapshot, work: &Work) -> bool {
     let mut count = 0;
-    for allotment in now.shares.healthy() {
+    for allotment in now.shares.present() {
         let (gpu, shares) = (&allotment.gpu, counted(allotment.count, "share"));
-        let was = before.shares.healthy().find(|it| it.gpu.id == gpu.id);
+        let was = before.shares.present().find(|it| it.gpu.id == gpu.id);
         if was
             .is_none_or(|was| (was.count, was.advertise) != (allotment.count, allotment.advertise))
         {

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use super::Refusal;
-use super::courier::Parcel;
 use super::lock::Lock;
 use super::memory::Memory;
 use super::survey::{Survey, decide, look, survey};
@@ -12,9 +11,12 @@ use crate::config::Settings;
 use crate::discover::nvml;
 use crate::host::Host;
 use crate::kubelet::ask_kubelet;
-use crate::model::{Change, Finding, Inventory, KubeletReply, Level, Snapshot, Work};
+use crate::model::{
+    Advertise, Change, Code, Finding, GpuId, Incident, Inventory, KubeletReply, Level, Offer,
+    Output, Snapshot, Work,
+};
 use crate::policy::{Decision, stalled_finding};
-use crate::provision::{self, write_failed};
+use crate::provision::{self, claims, write_failed};
 
 /// The holder of the lock, and of all state between passes.
 pub struct Agent {
@@ -24,6 +26,8 @@ pub struct Agent {
     /// As of the last pass.
     pub snapshot: Snapshot,
     kubelet: KubeletReply,
+    /// Those that the CDI specs really give out.
+    pub cdi_gpus: BTreeSet<GpuId>,
 }
 
 #[derive(Debug, Default)]
@@ -43,6 +47,10 @@ pub struct Outlook {
 }
 
 impl Outlook {
+    pub fn has(&self, mode: Advertise) -> bool {
+        self.decision.shares.allotments.iter().any(|allotment| allotment.advertise == mode)
+    }
+
     pub fn hangs_on_nvml(&self) -> bool {
         self.decision.hangs_on_nvml
     }
@@ -51,15 +59,19 @@ impl Outlook {
 impl Agent {
     pub fn new(host: &Host, memory: Memory, lock: Lock) -> Self {
         let (snapshot, kubelet) = (Snapshot::default(), KubeletReply::Absent);
-        Self { host: host.clone(), memory, lock, snapshot, kubelet }
+        Self { host: host.clone(), memory, lock, snapshot, kubelet, cdi_gpus: BTreeSet::new() }
     }
 
     /// After an error nothing may be changed.
-    pub fn look(&mut self, settings: &Settings) -> Result<(Outlook, Option<nvml::Probe>), Finding> {
+    pub fn look(
+        &mut self,
+        settings: &Settings,
+        incidents: &[Incident],
+    ) -> Result<(Outlook, Option<nvml::Probe>), Finding> {
         if !self.lock.is_in_place(&self.host) {
             self.lock = Lock::take(&self.host)?;
         }
-        let inventory = look(&self.host, &mut self.memory)?;
+        let inventory = look(&self.host, &mut self.memory, incidents)?;
         let probe = nvml::probe(&self.host, &inventory, &self.memory.recall);
         let outlook = match decide(settings, &inventory) {
             Ok(decision) => {
@@ -88,7 +100,13 @@ impl Agent {
         Ok(Outlook { settings, inventory, decision, findings: vec![over.clone()] })
     }
 
-    pub async fn pass(&mut self, outlook: Outlook, signalling: Signalling) -> Passed {
+    /// `announce` hands an offer to the kubelet.
+    pub async fn pass(
+        &mut self,
+        outlook: Outlook,
+        signalling: Signalling,
+        mut announce: impl FnMut(Offer),
+    ) -> Passed {
         let Outlook { mut settings, inventory, mut decision, mut findings } = outlook;
         let kubelet = ask_kubelet(&self.host, settings.kubelet_root.as_deref()).await;
         if kubelet.is_stalled()
@@ -100,21 +118,28 @@ impl Agent {
             (settings, decision) = (Settings { force: false, ..last }, as_before);
             findings.push(stalled_finding(Level::Warning));
         }
-        let survey =
+        let mut survey =
             survey(&self.host, &mut self.memory, &settings, &inventory, Some(decision), kubelet);
         let signalling = if settings.signal_plugins { signalling } else { Signalling::Off };
         self.memory.settings = Some(settings);
-        self.carry_out(survey, findings, signalling)
-    }
 
-    /// What the API server should hold after the last pass.
-    pub fn parcel(&self) -> Option<Parcel> {
-        Parcel::new(self.memory.settings.as_ref()?, &self.snapshot.labels)
+        // The kubelet need not wait for the disk, unless the last pass showed that this may fail.
+        let mut offer = std::mem::take(&mut survey.offer);
+        if !self.snapshot.has(Code::WriteFailed) {
+            announce(offer.clone());
+        }
+        let passed = self.carry_out(survey, findings, signalling);
+        if self.snapshot.has(Code::WriteFailed) {
+            offer.withhold_unless(|twin| self.host.exists(twin));
+        }
+        announce(Offer { is_provisioned: true, has_cdi_spec: !self.cdi_gpus.is_empty(), ..offer });
+        passed
     }
 
     /// Keeps the last shares in the report of a pass that could not even look.
     pub fn stand_still(&mut self, finding: Finding) {
         self.snapshot.findings = vec![finding];
+        self.cdi_gpus.clear();
     }
 
     /// Whether the kubelet now says something else than it did in the last pass.
@@ -130,10 +155,10 @@ impl Agent {
         signalling: Signalling,
     ) -> Passed {
         let Self { host, memory, lock, .. } = self;
-        let Survey { mut snapshot, plugins, kubelet, stored, known, mut plan, .. } = survey;
+        let Survey { mut snapshot, plugins, kubelet, stored, known, mut plan, claims, .. } = survey;
         plan.ledger.folders.extend(lock.made_folders.iter().cloned());
         memory.on_gke = plugins.on_gke;
-        memory.link_names.clone_from(&plan.link_names);
+        memory.names.clone_from(&plan.names);
 
         // Noted beforehand, so that a kill between a write and its signal does not lose the signal.
         let touched: BTreeSet<_> = plan.changes.iter().filter_map(Change::reader).collect();
@@ -145,6 +170,14 @@ impl Agent {
         let mut applied = provision::apply(host, &plan, &stored, &known);
         let mut told = tell_plugins(host, memory, (&plan, &applied), plugins, signalling);
 
+        if let Some(claims) = claims {
+            if !claims.is_empty() && !host.exists(claims::FILE) {
+                findings.extend(
+                    claims::save(host, &claims).err().map(|it| write_failed("claims", &it)),
+                );
+            }
+            memory.claims = claims;
+        }
         findings.append(&mut applied.findings);
         findings.append(&mut told.findings);
         memory.findings.clone_from(&findings);
@@ -153,6 +186,9 @@ impl Agent {
         }
         findings.extend(memory.save(host).err().map(|error| write_failed("memory", &error)));
         findings.into_iter().for_each(|finding| snapshot.add(finding));
+        let has_specs =
+            [Output::CdiSpec, Output::ClaimsSpec].iter().all(|it| !applied.failed.contains(it));
+        self.cdi_gpus = if has_specs { plan.cdi_gpus } else { BTreeSet::new() };
         (self.snapshot, self.kubelet) = (snapshot, kubelet);
         Passed { work: Work::of(&applied.made, told.plugins), has_deferred: told.has_deferred }
     }

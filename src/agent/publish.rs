@@ -7,6 +7,7 @@ use tracing::info;
 use crate::endpoint::Endpoint;
 use crate::model::{Code, Finding, Snapshot};
 use crate::report::{self, Counts};
+use crate::watch::or_never;
 
 #[derive(Default)]
 pub struct Publisher {
@@ -29,8 +30,13 @@ impl Publisher {
         Ok(())
     }
 
-    pub fn is_listening(&self) -> bool {
-        self.endpoint.is_some()
+    /// Safe to cancel. The scrape is answered after [`Publisher::confirm`] or the next pass.
+    pub async fn scrape(&self) {
+        or_never(self.endpoint.as_ref().map(Endpoint::scrape)).await;
+    }
+
+    pub fn confirm(&self) {
+        self.endpoint.iter().for_each(Endpoint::confirm);
     }
 
     pub fn passed(&mut self, snapshot: &Snapshot) {

@@ -6,11 +6,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, info};
 
 use super::asker::Asker;
-use super::backoff::Backoff;
 use super::courier::Courier;
+use super::desk::{Desk, Sequel};
 use super::interests::interests;
 use super::narrate::Narrator;
-use super::pass::{Agent, Passed};
+use super::parcel::{self, Parcel};
+use super::pass::{Agent, Outlook, Passed};
 use super::publish::Publisher;
 use super::start::start;
 use super::tell::Signalling;
@@ -18,9 +19,9 @@ use super::{Ending, Refusal, systemd};
 use crate::config::{Settings, Sources};
 use crate::host::Host;
 use crate::model::text::listed;
-use crate::model::{Code, Finding, Level, SkipReason, Snapshot, Work};
-use crate::report;
-use crate::watch::{Wake, Watcher, or_never};
+use crate::model::{Advertise, Code, Finding, Level, SkipReason, Snapshot, Work};
+use crate::watch::{Backoff, Wake, Watcher, or_never};
+use crate::{dra, policy, report};
 
 const RESYNC: Duration = Duration::from_secs(60);
 /// A burst is over after this much quiet, or at the latest after `BURST_LIMIT`.
@@ -28,9 +29,9 @@ const BURST_QUIET: Duration = Duration::from_millis(2);
 const BURST_LIMIT: Duration = Duration::from_millis(25);
 /// Editors empty or move a file before they write it, and that must not be read as its content.
 const CONFIG_QUIET: Duration = Duration::from_millis(200);
-/// No event tells that a pod has gone. So the kubelet is polled, but only for these two reasons.
-const POLL_WHILE_WAITING: Duration = Duration::from_secs(1);
-const POLL_FOR_METRICS: Duration = Duration::from_secs(3);
+/// No event tells that a pod has gone. So the kubelet is asked this often while a change waits for
+/// one, and at most this often for scrapes of the metrics.
+const KUBELET_POLL: Duration = Duration::from_secs(1);
 const DEFERRED_SIGNAL_POLL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,6 +75,7 @@ pub async fn run(
         retry: Backoff::new(Duration::from_millis(500), RESYNC),
         nvml: Asker::new(),
         courier: Courier::new(),
+        desk: Desk::new(),
         narrator: Narrator::new(),
         publisher: Publisher::default(),
         awaited: String::new(),
@@ -107,6 +109,7 @@ struct Loop<'a> {
     retry: Backoff,
     nvml: Asker,
     courier: Courier,
+    desk: Desk,
     narrator: Narrator,
     publisher: Publisher,
     /// What `--wait` last said that it waits for.
@@ -122,7 +125,8 @@ impl Loop<'_> {
         }
         let stays = self.until == Until::Stopped;
         let deaf = self.publisher.listen_on(self.settings.metrics_listen.filter(|_| stays)).err();
-        let passed = match self.agent.look(&self.settings) {
+        let (incidents, unheard) = self.watcher.incidents(&self.agent.host);
+        let passed = match self.agent.look(&self.settings, &incidents) {
             Ok((mut outlook, probe)) => {
                 let is_first = probe.as_ref().is_some_and(|probe| probe.is_first);
                 self.nvml.consider(probe);
@@ -131,11 +135,11 @@ impl Loop<'_> {
                     return;
                 }
                 outlook.findings.extend(self.bad_reload.clone().into_iter().chain(deaf));
-                outlook.findings.extend_from_slice(&self.courier.findings);
-                let signalling = if stays { Signalling::Damped } else { Signalling::AtOnce };
-                let passed = self.agent.pass(outlook, signalling).await;
-                self.courier.want(self.agent.parcel());
-                passed
+                outlook.findings.extend(unheard.filter(|_| stays && (outlook.has(Advertise::Builtin) || outlook.has(Advertise::Dra))).map(|error| {
+                    let fix = "give the agent /dev/kmsg and CAP_SYSLOG; with the chart, `privileged`";
+                    Code::ReadFailed.info(format!("{error}; a GPU's faults go unnoticed"), fix)
+                }));
+                self.pass(outlook).await
             }
             Err(finding) => {
                 self.nvml.consider(None);
@@ -143,6 +147,7 @@ impl Loop<'_> {
                 Passed::default()
             }
         };
+        self.desk.answer(&self.agent);
         self.report(&passed.work);
         self.signal_at = passed.has_deferred.then(|| Instant::now() + DEFERRED_SIGNAL_POLL);
         match is_troubled(&self.agent.snapshot) {
@@ -150,6 +155,36 @@ impl Loop<'_> {
             true => {}
             false => self.retry.reset(),
         }
+    }
+
+    /// A command that will not stay offers the kubelet and the scheduler nothing.
+    async fn pass(&mut self, mut outlook: Outlook) -> Passed {
+        let Self { agent, courier, desk, settings, .. } = self;
+        let stays = self.until == Until::Stopped;
+        let delivery = &mut courier.delivery;
+        outlook.findings.extend(delivery.findings.iter().cloned().chain(desk.findings()));
+        // The pass reports a record that cannot be used.
+        agent.unprepare(&std::mem::take(&mut delivery.deleted_claims)).ok();
+        let has_none_left = delivery.published.as_ref().is_some_and(|slices| slices.is_empty());
+        agent.memory.has_slices &= !has_none_left || courier.is_busy();
+        agent.memory.has_slices |= stays && outlook.has(Advertise::Dra);
+
+        desk.use_access(parcel::access(settings));
+        let host = agent.host.clone();
+        let passed = match stays {
+            true => agent.pass(outlook, Signalling::Damped, |it| desk.announce(&host, it)).await,
+            false => agent.pass(outlook, Signalling::AtOnce, drop).await,
+        };
+        let Agent { snapshot, memory, .. } = agent;
+        let settings = memory.settings.as_ref().unwrap_or(settings);
+        snapshot.usage.published.clone_from(&courier.delivery.published);
+        if let Some(finding) = policy::agent_needed(settings, &snapshot.shares).filter(|_| !stays) {
+            snapshot.add(finding);
+        }
+        let slices = (stays && memory.has_slices).then(|| dra::slices(&snapshot.shares));
+        let doubted = policy::unheld(&snapshot.usage, &memory.claims);
+        courier.want(Parcel::new(settings, &snapshot.labels, slices), doubted);
+        passed
     }
 
     fn reload(&mut self) {
@@ -218,10 +253,7 @@ impl Loop<'_> {
             self.nvml.is_busy() || (self.until != Until::Stopped && self.courier.is_busy());
         let ahead = timers.into_iter().flatten().filter(|at| *at > now || !is_busy);
         let mut pass_at = ahead.fold(resync_at, Instant::min);
-        let poll = match self.agent.snapshot.has(Code::WaitingForPods) {
-            true => Some(POLL_WHILE_WAITING),
-            false => self.publisher.is_listening().then_some(POLL_FOR_METRICS),
-        };
+        let poll = self.agent.snapshot.has(Code::WaitingForPods).then_some(KUBELET_POLL);
         let mut polled_at = now;
         let mut burst_ends = None;
         loop {
@@ -239,6 +271,14 @@ impl Loop<'_> {
                     }
                     continue;
                 }
+                news = self.desk.next() => match self.desk.take(news, &mut self.agent) {
+                    Sequel::Pass => return Wake::Host,
+                    Sequel::CheckSlices => {
+                        self.courier.be_wary();
+                        continue;
+                    }
+                    Sequel::Nothing => continue,
+                },
                 wake = self.watcher.next() => wake,
                 () = sleep_until(due) => break,
                 () = or_never(poll.map(|pause| sleep_until(polled_at + pause))) => {
@@ -246,6 +286,16 @@ impl Loop<'_> {
                         return Wake::Host;
                     }
                     polled_at = Instant::now();
+                    continue;
+                }
+                () = self.publisher.scrape() => {
+                    if polled_at.elapsed() >= KUBELET_POLL {
+                        if self.agent.has_kubelet_news(&self.settings).await {
+                            return Wake::Host;
+                        }
+                        polled_at = Instant::now();
+                    }
+                    self.publisher.confirm();
                     continue;
                 }
                 () = or_never(systemd::heartbeat().map(sleep)) => continue,
@@ -280,11 +330,9 @@ fn awaited_gpus(snapshot: &Snapshot) -> String {
 
 fn is_troubled(snapshot: &Snapshot) -> bool {
     let may_pass = |it: &Finding| {
-        it.level == Level::Error
-            || matches!(
-                it.code,
-                Code::KubeletUnreachable | Code::NvmlUnavailable | Code::ReadFailed
-            )
+        let is_passing =
+            matches!(it.code, Code::KubeletUnreachable | Code::NvmlUnavailable | Code::ReadFailed);
+        it.level == Level::Error || (it.level == Level::Warning && is_passing)
     };
     snapshot.findings.iter().any(may_pass)
         || snapshot.shares.pending().any(|it| it.reason == SkipReason::NoDeviceNode)

@@ -28,7 +28,7 @@ pub async fn start(
     let mut settings = sources.load(host)?;
     let stored = Memory::load(host);
     let mut memory = stored.clone();
-    if let Ok(inventory) = look(host, &mut memory) {
+    if let Ok(inventory) = look(host, &mut memory, &watcher.incidents(host).0) {
         decide(&settings, &inventory)?;
     }
 
@@ -56,6 +56,9 @@ pub async fn start(
     }
     // The lock's last holder may have learnt more than our look did.
     let latest = Memory::load(host);
-    let memory = if latest == stored { memory } else { latest };
+    if latest != stored {
+        memory = latest;
+        watcher.rewind();
+    }
     Ok(Some((Agent::new(host, memory, lock), settings)))
 }

@@ -1,12 +1,15 @@
 //! The half of a pass that only reads: look at the host, decide, plan.
 
-use super::Refusal;
 use super::memory::Memory;
+use super::{Refusal, claims};
 use crate::config::Settings;
 use crate::discover::{self, nvml};
 use crate::host::Host;
 use crate::kubelet::find_plugins;
-use crate::model::{Code, Finding, Inventory, KubeletReply, Plugins, Snapshot, overridden};
+use crate::model::{
+    Advertise, Claims, Code, Finding, Incident, Inventory, KubeletReply, Offer, Plugins, Snapshot,
+    overridden,
+};
 use crate::policy::{self, Decision, TooManyShares};
 use crate::provision::{Found, Ledger, Plan, Request, StoredLedger};
 
@@ -22,10 +25,17 @@ pub struct Survey {
     /// The ledger that the plan starts from: the stored one, or else this boot's copy.
     pub known: Ledger,
     pub plan: Plan,
+    pub offer: Offer,
+    /// `None` if their record cannot be used.
+    pub claims: Option<Claims>,
 }
 
-pub fn look(host: &Host, memory: &mut Memory) -> Result<Inventory, Finding> {
-    discover::inventory(host, &mut memory.recall).map_err(|error| {
+pub fn look(
+    host: &Host,
+    memory: &mut Memory,
+    incidents: &[Incident],
+) -> Result<Inventory, Finding> {
+    discover::inventory(host, &mut memory.recall, incidents).map_err(|error| {
         Code::ReadFailed.error(format!("{error}; nothing is changed while that lasts"), error.fix())
     })
 }
@@ -47,15 +57,24 @@ pub fn survey(
     plugins.on_gke |= memory.on_gke;
 
     memory.witness.hear(&kubelet);
-    let found = Found::read(host);
-    let usage =
-        policy::usage(&memory.witness, &kubelet, inventory, &found.dev_names(&memory.link_names));
+    let found = Found::read(host, inventory, kubelet.root());
+    let mut findings = Vec::new();
+    let mut claims = claims::known(host, memory).map_err(|finding| findings.push(finding)).ok();
+    let dev_names = found.dev_names(&memory.names.link_names);
+    let no_claims = Claims::new();
+    let usage = policy::usage(
+        &memory.witness,
+        &kubelet,
+        inventory,
+        &dev_names,
+        claims.as_ref().unwrap_or(&no_claims),
+    );
 
     let stored = Ledger::load(host);
     let mut known = stored.clone().ok().flatten().unwrap_or_else(|| memory.ledger.clone());
     // Folders are made even while the ledger cannot be written.
     known.folders.extend(memory.ledger.folders.iter().cloned());
-    let mut findings = Vec::from_iter(stored.clone().err());
+    findings.extend(stored.clone().err());
     if stored == Ok(None) && (known != Ledger::default() || found.implies_a_ledger()) {
         findings.push(Ledger::lost(&known));
     }
@@ -63,29 +82,57 @@ pub fn survey(
 
     let cleaning = decision.is_none();
     let Decision { shares, findings: decided, .. } = decision.unwrap_or_default();
-    if !cleaning {
+    let mut offer = Offer::default();
+    if cleaning {
+        claims = claims.map(|all| policy::still_held(all, &usage, settings.force));
+    } else {
+        offer = policy::offer(settings, &shares, inventory, &usage);
+        // The kubelet cannot end a pod without the driver that prepared its claims.
+        let has_claims = claims.as_ref().is_none_or(|claims| !claims.is_empty());
+        let needs_driver =
+            has_claims || shares.allotments.iter().any(|it| it.advertise == Advertise::Dra);
+        offer.driver_socket = needs_driver.then(|| Offer::driver_socket_in(kubelet.root()));
+        findings.extend(policy::yield_to_rivals(&mut offer, &plugins));
+        findings.extend(policy::incomplete_driver(&shares, inventory));
         findings.extend(inventory.findings.iter().cloned().chain(decided));
         findings.extend(nvml::finding(host, inventory, &memory.recall));
         findings.extend(policy::plugin_findings(settings, &shares, &plugins, &usage));
     }
+    let claim_devices = claims.as_ref().map(|claims| policy::claim_variables(claims, inventory));
+    let claimed = claims.iter().flat_map(Claims::values).flat_map(|claim| &claim.devices);
+    let claimed_gpus = claimed.map(|device| device.gpu).collect();
     let request = Request {
         inventory,
         shares: &shares,
         plugins: &plugins,
         usage: &usage,
+        offer: &offer,
+        claim_devices: claim_devices.as_ref(),
+        claimed_gpus: &claimed_gpus,
         ledger: stored.is_ok().then_some(&known),
         force: settings.force,
         adopt_links: settings.adopt_links && !cleaning,
         nvidia_config_label: settings.nvidia_config_label,
         cleaning,
     };
-    let mut plan = Plan::new(&request, &found, &memory.link_names);
+    let mut plan = Plan::new(&request, &found, &memory.names);
     findings.append(&mut plan.findings);
     if settings.force && !usage.holders.is_empty() {
-        let careful = Plan::new(&Request { force: false, ..request }, &found, &memory.link_names);
+        let careful = Plan::new(&Request { force: false, ..request }, &found, &memory.names);
         findings.extend(overridden(&careful.awaited_pods));
     }
     let snapshot =
         Snapshot { usage, labels: plan.labels.clone(), ..Snapshot::new(shares, findings) };
-    Survey { settings: settings.clone(), snapshot, plugins, kubelet, found, stored, known, plan }
+    Survey {
+        settings: settings.clone(),
+        snapshot,
+        plugins,
+        kubelet,
+        found,
+        stored,
+        known,
+        plan,
+        offer,
+        claims,
+    }
 }

@@ -64,7 +64,7 @@ pub struct Common {
     )]
     shares: Option<String>,
 
-    /// How shares reach the scheduler: stock or links [default: stock]
+    /// How shares reach the scheduler: stock, links, builtin or dra [default: stock]
     #[arg(long, global = true, env = "GPUSHARE_ADVERTISE", value_name = "MODE")]
     advertise: Option<String>,
 

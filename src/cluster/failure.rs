@@ -13,6 +13,8 @@ pub enum Failure {
     NotFound(String),
     #[error("the API server refuses: {0}")]
     Refused(String),
+    #[error("the API server does not serve {0}")]
+    Lacks(&'static str),
 }
 
 impl Failure {
@@ -37,6 +39,7 @@ impl Failure {
                 "set `node_name` as `kubectl get nodes` shows it; before the kubelet has registered, \
                  this is normal",
             ),
+            Self::Lacks(_) => (Level::Error, "`dra` needs Kubernetes 1.34 or later; use `builtin`"),
             Self::Refused(_) => (
                 Level::Error,
                 "give the agent's account the rights that docs/configuration.md lists",

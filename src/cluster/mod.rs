@@ -3,6 +3,7 @@
 mod daemon_set;
 mod failure;
 mod node;
+mod resources;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -88,6 +89,10 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn node(&self) -> &str {
+        &self.node
+    }
+
     async fn get(&self, path: &str) -> Result<Value, Failure> {
         self.call(Method::GET, path, None).await
     }

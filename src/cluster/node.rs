@@ -1,4 +1,4 @@
-//! The labels of this Node.
+//! This Node, and its labels.
 
 use std::collections::BTreeMap;
 
@@ -31,6 +31,13 @@ impl Server {
             self.call(Method::PATCH, &self.node_path(), Some(patch)).await?;
         }
         Ok(relabelling)
+    }
+
+    pub async fn owner_reference(&self) -> Result<Value, Failure> {
+        let uid = self.get(&self.node_path()).await?.pointer("/metadata/uid").cloned();
+        Ok(
+            json!({"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": uid, "controller": true}),
+        )
     }
 
     fn node_path(&self) -> String {

@@ -23,6 +23,8 @@ const TOP: Scope = Scope {
         "shares",
         "share_memory",
         "advertise",
+        "placement",
+        "monitor",
         "force",
         "adopt_links",
         "signal_plugins",
@@ -36,7 +38,7 @@ const TOP: Scope = Scope {
 };
 const RULE: Scope = Scope {
     place: "in a [[gpu]] rule",
-    keys: &["match", "shares", "share_memory", "advertise", "ignore"],
+    keys: &["match", "shares", "share_memory", "advertise", "resource", "placement", "ignore"],
 };
 const MATCH: Scope = Scope {
     place: "in a rule's `match = { ... }`",
@@ -55,6 +57,8 @@ pub fn merge(settings: &mut Settings, path: &Path, content: &[u8]) -> Result<()>
         match field.key {
             "shares" | "share_memory" => field.set_sizing(&mut sizing)?,
             "advertise" => settings.advertise = field.parse(value::advertise)?,
+            "placement" => settings.placement = field.parse(value::placement)?,
+            "monitor" => settings.monitor = field.boolean()?,
             "force" => settings.force = field.boolean()?,
             "signal_plugins" => settings.signal_plugins = field.boolean()?,
             "nvidia_config_label" => settings.nvidia_config_label = field.boolean()?,
@@ -83,6 +87,8 @@ fn rules(list: &Field) -> Result<Vec<Rule>> {
                 "match" => rule.matcher = matcher(&field)?,
                 "shares" | "share_memory" => field.set_sizing(&mut rule.sizing)?,
                 "advertise" => rule.advertise = Some(field.parse(value::advertise)?),
+                "resource" => rule.resource = Some(field.parse(value::resource)?),
+                "placement" => rule.placement = Some(field.parse(value::placement)?),
                 "ignore" => rule.ignore = Some(field.boolean()?),
                 _ => return Err(field.unknown(&RULE)),
             }

@@ -3,13 +3,15 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Advertise, PciAddress, Vendor};
+use crate::model::{Advertise, PciAddress, Placement, Vendor};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
     pub sizing: Sizing,
     pub advertise: Advertise,
+    pub placement: Placement,
+    pub monitor: bool,
     pub rules: Vec<Rule>,
     pub force: bool,
     pub adopt_links: bool,
@@ -28,6 +30,8 @@ impl Default for Settings {
         Self {
             sizing: Sizing { count: Count::Fixed(4), origin: "the default".into() },
             advertise: Advertise::Stock,
+            placement: Placement::Spread,
+            monitor: false,
             rules: Vec::new(),
             force: false,
             adopt_links: false,
@@ -64,6 +68,8 @@ pub struct Rule {
     pub matcher: Matcher,
     pub sizing: Option<Sizing>,
     pub advertise: Option<Advertise>,
+    pub resource: Option<String>,
+    pub placement: Option<Placement>,
     pub ignore: Option<bool>,
 }
 

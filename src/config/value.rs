@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use super::Count;
 use super::error::Invalid;
-use crate::model::{Advertise, GpuId, MAX_SHARES_PER_GPU, PciAddress, Vendor};
+use crate::model::{
+    Advertise, GpuId, MAX_SHARES_PER_GPU, MONITOR_RESOURCE, PciAddress, Placement, Vendor,
+};
 
 type Result<T> = std::result::Result<T, Invalid>;
 
@@ -50,8 +52,36 @@ pub fn share_memory(text: &str) -> Result<Count> {
 
 pub fn advertise(text: &str) -> Result<Advertise> {
     text.parse().map_err(|_| {
-        Invalid::new(format!("`advertise` has no mode `{text}`"), "use \"stock\" or \"links\"")
+        let fix = "use \"stock\", \"links\", \"builtin\" or \"dra\"";
+        Invalid::new(format!("`advertise` has no mode `{text}`"), fix)
     })
+}
+
+pub fn placement(text: &str) -> Result<Placement> {
+    text.parse().map_err(|_| {
+        Invalid::new(format!("`{text}` is not a `placement`"), "use \"spread\" or \"pack\"")
+    })
+}
+
+/// The kubelet's rules for the name of an extended resource.
+pub fn resource(text: &str) -> Result<String> {
+    let is_name = |name: &str| {
+        (1..=63).contains(&name.len())
+            && name.trim_matches(['-', '_', '.']) == name
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    // A quota puts `requests.` before the name, and that must be a legal name too.
+    let is_domain = |domain: &str| is_subdomain(&format!("requests.{domain}"));
+    let problem = match text.split_once('/') {
+        _ if text.contains("kubernetes.io/") || text.starts_with("requests.") => {
+            "is reserved for Kubernetes"
+        }
+        _ if text == MONITOR_RESOURCE => "is reserved for `monitor`",
+        Some((domain, name)) if is_domain(domain) && is_name(name) => return Ok(text.into()),
+        _ => "is not a resource name",
+    };
+    let fix = "write a domain in lower case, a slash and a name, such as \"amd.com/gpu\"";
+    Err(Invalid::new(format!("`resource` {problem}: `{text}`"), fix))
 }
 
 pub fn vendor(text: &str) -> Result<Vendor> {
@@ -149,6 +179,16 @@ mod tests {
             ("99999999999999999999999TiB", "more than"),
         ] {
             assert!(share_memory(text).unwrap_err().problem.contains(fault), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_resource_name_is_one_that_the_kubelet_takes() {
+        for text in ["amd.com/gpu", "example.com/T4_half.v2"] {
+            assert_eq!(resource(text).as_deref(), Ok(text));
+        }
+        for text in ["gpu", "a/", "/a", "A.com/b", "a/../b", "a/-b", "x.kubernetes.io/gpu"] {
+            assert!(resource(text).is_err(), "{text}");
         }
     }
 

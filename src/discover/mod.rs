@@ -2,6 +2,8 @@
 
 mod amd;
 mod drm;
+mod fittings;
+mod health;
 mod intel;
 mod kfd;
 mod names;
@@ -12,11 +14,12 @@ mod recall;
 
 use std::io::ErrorKind;
 
-pub use nvidia::DRIVER_CONTAINER_ROOT;
+pub use fittings::CDI_FOLDERS;
+pub use nvidia::{DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT};
 pub use recall::Recall;
 
 use crate::host::{self, Host};
-use crate::model::{Code, Finding, Gpu, Inventory, SkipReason, Vendor};
+use crate::model::{Code, Finding, Gpu, Incident, Inventory, SkipReason, Vendor};
 use pci::Device;
 
 /// What a vendor's module makes of one PCI device.
@@ -36,24 +39,32 @@ struct Look<'a> {
 }
 
 /// Fails only if the PCI bus itself cannot be read, when nothing may be concluded at all.
-pub fn inventory(host: &Host, recall: &mut Recall) -> host::Result<Inventory> {
+pub fn inventory(
+    host: &Host,
+    recall: &mut Recall,
+    incidents: &[Incident],
+) -> host::Result<Inventory> {
     let addresses = pci::addresses(host)?;
     if !recall.gpus.is_empty() && !host.exists(pci::BUS) {
         return Err(host::Error::new("list", pci::BUS, ErrorKind::NotFound.into()));
     }
+    let incidents = recall.unheard(incidents);
     let mut look = Look { host, recall, topology: None, failures: Vec::new() };
     let mut inventory = Inventory::default();
     let mut devices = Vec::new();
     for address in addresses {
         let mut found = Vec::new();
-        let mut skipped = None;
+        let (mut skipped, mut fault) = (None, None);
         if let Some(device) = look.attempt(Device::read(host, address)) {
+            let before = look.recall.before(&device);
             match look.judge(&device) {
                 Verdict::Usable(gpus) => found = gpus,
                 Verdict::Skip(reason, detail) => skipped = Some(device.skipped(reason, detail)),
             }
+            fault = look.recall.judge_health(host, (&device, before), &incidents);
             devices.push(device);
         }
+        found.iter_mut().for_each(|gpu| gpu.fault.clone_from(&fault));
         if let Some(failure) = look.failures.drain(..).next() {
             inventory.findings.push(read_failed(&failure));
             found = look.recall.fill_gaps(host, address, found);
@@ -62,6 +73,7 @@ pub fn inventory(host: &Host, recall: &mut Recall) -> host::Result<Inventory> {
         inventory.gpus.append(&mut found);
     }
     inventory.nvidia_minors = nvidia::reserved_minors(&devices, recall);
+    inventory.fittings = fittings::read(host, &inventory.gpus);
     recall.update(&devices, &mut inventory);
     Ok(inventory)
 }

@@ -11,6 +11,7 @@ use crate::model::{Gpu, SkipReason, Vendor};
 
 /// Where the GPU Operator's driver container shows its own root, nodes included.
 pub const DRIVER_CONTAINER_ROOT: &str = "/run/nvidia/driver";
+pub const GKE_DRIVER_ROOT: &str = "/home/kubernetes/bin/nvidia";
 const PROC: &str = "/proc/driver/nvidia";
 
 pub(super) fn judge(look: &mut Look, device: &Device) -> Result<Verdict> {

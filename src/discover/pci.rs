@@ -104,6 +104,7 @@ impl Device {
             nodes,
             pci_folder: self.folder.clone(),
             partition_folder: None,
+            fault: None,
         }
     }
 }

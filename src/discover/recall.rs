@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::health::Fault;
 use super::nvml;
 use super::pci::Device;
 use crate::host::{Host, Result, Stamp};
@@ -15,6 +16,8 @@ pub struct Recall {
     pub(super) bindings: BTreeMap<PciAddress, Binding>,
     /// Every GPU of the last look, vanished ones too.
     pub(super) gpus: Vec<Gpu>,
+    /// The latest record of the kernel's log that concerned a GPU.
+    pub(super) last_record: Option<u64>,
 }
 
 /// What tells one binding from the next.
@@ -34,6 +37,7 @@ pub(super) struct Binding {
     /// May stem from an earlier binding of the same GPU.
     pub nvml: Option<nvml::Answer>,
     pub nvml_state: nvml::State,
+    pub fault: Option<Fault>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,7 +81,7 @@ impl Recall {
                     .filter(|answer| identity.uuid.is_none() || answer.uuid == identity.uuid)
                     .map(|answer| nvml::Answer { minor: None, ..answer });
                 let nvml_state = nvml::State::Unasked;
-                Binding { stamps, identity, catalogue_name: None, nvml, nvml_state }
+                Binding { stamps, identity, catalogue_name: None, nvml, nvml_state, fault: None }
             }
         };
         Ok(self.bindings.entry(device.address).insert_entry(binding).into_mut())
@@ -113,7 +117,7 @@ impl Recall {
             let device = devices.iter().find(|device| device.address == *address);
             let now = device.and_then(|device| device.binding);
             if binding.stamps.is_some_and(|stamps| stamps.driver_link != now) {
-                binding.stamps = None;
+                (binding.stamps, binding.fault) = (None, None);
             }
         }
         // A device that was partitioned anew, or given to a virtual machine, is not missing.

@@ -17,13 +17,15 @@ use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Whoever can reach the port must not be able to use up the agent's descriptors.
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
+/// How long a scrape waits for the agent to ask the kubelet.
+const REFRESH_LIMIT: Duration = Duration::from_secs(2);
 /// Three resyncs.
 const STUCK_AFTER: Duration = Duration::from_secs(180);
 
@@ -38,6 +40,7 @@ struct Page {
 pub struct Endpoint {
     pub address: SocketAddr,
     page: Option<watch::Sender<Page>>,
+    scrapes: Arc<Notify>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -48,13 +51,25 @@ impl Endpoint {
         let bound = listener.local_addr()?;
         listener.set_nonblocking(true)?;
         let (page, reader) = watch::channel(Page { metrics: None, updated: Instant::now() });
+        let scrapes = Arc::new(Notify::new());
+        let bell = Arc::clone(&scrapes);
         let thread = thread::Builder::new().name("endpoint".into()).spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            if let Err(error) = runtime.and_then(|it| it.block_on(serve(listener, reader))) {
+            if let Err(error) = runtime.and_then(|it| it.block_on(serve(listener, reader, bell))) {
                 tracing::error!("the metrics endpoint has stopped: {error}");
             }
         })?;
-        Ok((Self { address, page: Some(page), thread: Some(thread) }, bound))
+        Ok((Self { address, page: Some(page), scrapes, thread: Some(thread) }, bound))
+    }
+
+    /// Returns when a scrape waits for [`Endpoint::publish`] or [`Endpoint::confirm`].
+    pub async fn scrape(&self) {
+        self.scrapes.notified().await;
+    }
+
+    /// The metrics are still right.
+    pub fn confirm(&self) {
+        self.page.iter().for_each(|page| page.send_modify(|_| ()));
     }
 
     pub fn publish(&self, metrics: String) {
@@ -72,7 +87,11 @@ impl Drop for Endpoint {
     }
 }
 
-async fn serve(listener: std::net::TcpListener, mut page: watch::Receiver<Page>) -> io::Result<()> {
+async fn serve(
+    listener: std::net::TcpListener,
+    mut page: watch::Receiver<Page>,
+    bell: Arc<Notify>,
+) -> io::Result<()> {
     let listener = TcpListener::from_std(listener)?;
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
@@ -85,11 +104,18 @@ async fn serve(listener: std::net::TcpListener, mut page: watch::Receiver<Page>)
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let page = page.clone();
+        let (page, bell) = (page.clone(), Arc::clone(&bell));
         let service = service_fn(move |request| {
-            let response =
-                answer(request.method(), request.uri().path(), &page.borrow(), Instant::now());
-            async { Ok::<_, Infallible>(response) }
+            let (mut page, bell) = (page.clone(), Arc::clone(&bell));
+            async move {
+                if request.uri().path() == "/metrics" && page.borrow_and_update().metrics.is_some()
+                {
+                    bell.notify_one();
+                    timeout(REFRESH_LIMIT, page.changed()).await.ok();
+                }
+                let (method, path) = (request.method(), request.uri().path());
+                Ok::<_, Infallible>(answer(method, path, &page.borrow(), Instant::now()))
+            }
         });
         tokio::spawn(async move {
             let mut http = http1::Builder::new();

@@ -3,6 +3,7 @@
 //! Callers speak in the host's own paths. Only this module knows where those really are.
 
 mod error;
+mod nodes;
 mod read;
 mod write;
 

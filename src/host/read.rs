@@ -49,6 +49,13 @@ impl Host {
         Ok(names)
     }
 
+    /// The links in a folder, with their targets.
+    pub fn links(&self, folder: impl AsRef<Path>) -> Result<Vec<(PathBuf, PathBuf)>> {
+        let (place, names) = (self.locate(&folder)?, self.list(&folder)?);
+        let link = |name| Some((folder.as_ref().join(name), fs::read_link(place.join(name)).ok()?));
+        Ok(names.iter().filter_map(link).collect())
+    }
+
     pub fn exists(&self, path: impl AsRef<Path>) -> bool {
         self.locate(path).is_ok_and(|place| place.exists())
     }
@@ -61,6 +68,11 @@ impl Host {
         Ok(found.is_some_and(|it| {
             it.file_type().is_char_device() || (self.is_rooted() && it.is_file() && it.len() == 0)
         }))
+    }
+
+    pub fn is_socket(&self, path: &Path) -> bool {
+        let found = self.place(path).ok().and_then(|place| fs::symlink_metadata(place).ok());
+        found.is_some_and(|found| found.file_type().is_socket())
     }
 
     /// The mode and the group.

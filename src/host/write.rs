@@ -106,7 +106,10 @@ fn write_file(place: &Path, content: &[u8], durability: Durability) -> io::Resul
     }
 }
 
-fn through_draft(place: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+pub(super) fn through_draft(
+    place: &Path,
+    make: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
     let draft = place.with_file_name(DRAFT_NAME);
     // A killed run may have left one. If it cannot be removed, `make` says why.
     fs::remove_file(&draft).ok();

@@ -12,3 +12,4 @@ pub use plugins::{GKE_MARK, find_plugins, telling_paths};
 pub use pod_resources::ask_kubelet;
 pub use process::{seconds_in_ticks, ticks_since_boot};
 pub use signal::tell_to_reread;
+pub use socket::{Served, channel, connect};

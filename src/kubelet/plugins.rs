@@ -10,10 +10,8 @@ use strum::VariantArray;
 use super::process::Process;
 use super::socket::connect;
 use crate::host::Host;
-use crate::model::{Claim, PluginProcess, Plugins, StockPlugin};
+use crate::model::{PLUGIN_SOCKETS, PluginProcess, PluginSocket, Plugins, StockPlugin};
 
-/// The kubelet's `--root-dir` does not move this folder.
-const SOCKET_FOLDER: &str = "/var/lib/kubelet/device-plugins";
 /// Only GKE's node images have this folder.
 pub const GKE_MARK: &str = "/home/kubernetes/bin";
 
@@ -30,19 +28,19 @@ fn marks(plugin: StockPlugin) -> (&'static str, &'static str) {
 /// How the paths start that change when a plugin comes or goes, or a pod is given a device.
 pub fn telling_paths() -> impl Iterator<Item = PathBuf> {
     let sockets = StockPlugin::VARIANTS.iter().map(|plugin| marks(*plugin).0);
-    sockets.chain(["kubelet_internal_checkpoint"]).map(|name| Path::new(SOCKET_FOLDER).join(name))
+    sockets.chain(["kubelet_internal_checkpoint"]).map(|name| Path::new(PLUGIN_SOCKETS).join(name))
 }
 
 pub fn find_plugins(host: &Host) -> Plugins {
-    let sockets = host.list(SOCKET_FOLDER).unwrap_or_default();
+    let sockets = host.list(PLUGIN_SOCKETS).unwrap_or_default();
     let has_gke_socket = sockets.iter().any(|name| name.starts_with(marks(StockPlugin::Gke).0));
-    let claims: Vec<_> = sockets.iter().filter_map(|name| claim(host, name)).collect();
+    let listening: Vec<_> = sockets.iter().filter_map(|name| listener(host, name)).collect();
     let proc = host.locate("/proc").unwrap_or_default();
     let processes = Process::all(host);
 
     let mut running = Vec::new();
     for &plugin in StockPlugin::VARIANTS {
-        let peers = claims.iter().filter(|it| it.plugin == Some(plugin)).map(|it| it.pid);
+        let peers = listening.iter().filter(|it| it.plugin == Some(plugin)).map(|it| it.pid);
         let serving = peers.clone().map(|pid| match Process::new(&proc, pid) {
             process if process.id().is_some() => process,
             _ => Process::in_own_namespace(pid),
@@ -60,11 +58,11 @@ pub fn find_plugins(host: &Host) -> Plugins {
         }
         running.append(&mut found);
     }
-    Plugins { on_gke: has_gke_socket || host.exists(GKE_MARK), running, claims }
+    Plugins { on_gke: has_gke_socket || host.exists(GKE_MARK), running, listening }
 }
 
 /// `None` for a socket that is dead, or is no known plugin's.
-fn claim(host: &Host, socket: &str) -> Option<Claim> {
+fn listener(host: &Host, socket: &str) -> Option<PluginSocket> {
     let plugin = StockPlugin::VARIANTS.iter().copied().find(|it| socket.starts_with(marks(*it).0));
     let name = socket.trim_end_matches(".sock");
     let resource = match plugin {
@@ -77,8 +75,8 @@ fn claim(host: &Host, socket: &str) -> Option<Claim> {
             String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?
         }
     };
-    let pid = connect(host, &Path::new(SOCKET_FOLDER).join(socket)).ok()?.peer;
-    Some(Claim { resource, socket: socket.into(), plugin, pid })
+    let pid = connect(host, &Path::new(PLUGIN_SOCKETS).join(socket)).ok()?.peer;
+    Some(PluginSocket { resource, name: socket.into(), plugin, pid })
 }
 
 fn describe(host: &Host, plugin: StockPlugin, process: &Process) -> Option<PluginProcess> {

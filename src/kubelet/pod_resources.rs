@@ -1,23 +1,21 @@
 //! A client of the kubelet's pod-resources API: which devices it offers, and who holds them.
 
 use std::error::Error;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use super::process::Process;
-use super::socket::{Connection, connect};
+use super::socket::{Connection, channel, connect};
 use crate::host::Host;
-use crate::model::{Container, DeviceName, Holding, KubeletReply, Listing};
+use crate::model::{Container, DOMAIN, DeviceName, Holding, KubeletReply, Listing};
 
 mod api {
-    include!(concat!(env!("OUT_DIR"), "/agent/v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/v1.rs"));
 }
 
 type Client = api::pod_resources_lister_client::PodResourcesListerClient<Channel>;
@@ -44,17 +42,17 @@ pub async fn ask_kubelet(host: &Host, configured: Option<&Path>) -> KubeletReply
         let socket = root.join("pod-resources/kubelet.sock");
         match connect(host, &socket) {
             Ok(connection) => {
-                let cause = match timeout(TIME_LIMIT, ask(connection)).await {
+                let cause = match timeout(TIME_LIMIT, ask(connection, root.clone())).await {
                     Ok(Ok(listing)) => return KubeletReply::Answered(listing),
                     Ok(Err(error)) => error.to_string(),
                     Err(_) => format!("no answer in {} s", TIME_LIMIT.as_secs()),
                 };
-                return KubeletReply::Silent { socket, cause, is_stalled: true };
+                return KubeletReply::Silent { root, cause, is_stalled: true };
             }
             Err(_) if reply != KubeletReply::Absent => {}
             Err(error) if error.kind() == ErrorKind::NotFound && configured.is_none() => {}
             Err(error) => {
-                reply = KubeletReply::Silent { socket, cause: error.to_string(), is_stalled: false }
+                reply = KubeletReply::Silent { root, cause: error.to_string(), is_stalled: false }
             }
         }
     }
@@ -67,14 +65,11 @@ fn roots_in_use(host: &Host) -> Vec<PathBuf> {
     trusted.filter_map(|(_, process)| process.flag("root-dir")).map(Into::into).collect()
 }
 
-async fn ask(Connection { stream, peer, made }: Connection) -> Result<Listing, Box<dyn Error>> {
-    let mut stream = Some(UnixStream::from_std(stream)?);
-    let connector = tower::service_fn(move |_| {
-        let stream = stream.take().map(TokioIo::new);
-        async { stream.ok_or(io::Error::from(ErrorKind::ConnectionReset)) }
-    });
-    let channel =
-        Endpoint::from_static("http://localhost").connect_with_connector(connector).await?;
+async fn ask(
+    Connection { stream, peer, made }: Connection,
+    root: PathBuf,
+) -> Result<Listing, Box<dyn Error>> {
+    let channel = channel(stream).await?;
     let client = Client::new(channel).max_decoding_message_size(MAX_REPLY_BYTES);
 
     let allocatable =
@@ -82,6 +77,7 @@ async fn ask(Connection { stream, peer, made }: Connection) -> Result<Listing, B
     // Asked last, so that it is as fresh as it can be when the pass acts on it.
     let pods = call(async || client.clone().list(api::Everything {}).await).await?.pods;
     Ok(Listing {
+        root,
         held: pods.iter().flat_map(holdings).collect(),
         offered: allocatable.ok().map(|reply| names(&reply.devices).collect()),
         started: made,
@@ -105,13 +101,15 @@ async fn call<T>(request: impl AsyncFn() -> Result<Response<T>, Status>) -> Resu
 
 fn holdings(pod: &api::Pod) -> impl Iterator<Item = Holding> {
     pod.containers.iter().flat_map(|container| {
-        names(&container.devices).map(|device| Holding {
-            container: Container {
-                namespace: pod.namespace.clone(),
-                pod: pod.name.clone(),
-                name: container.name.clone(),
-            },
-            device,
+        names(&container.devices).chain(container.claims.iter().flat_map(claimed)).map(|device| {
+            Holding {
+                container: Container {
+                    namespace: pod.namespace.clone(),
+                    pod: pod.name.clone(),
+                    name: container.name.clone(),
+                },
+                device,
+            }
         })
     })
 }
@@ -119,5 +117,13 @@ fn holdings(pod: &api::Pod) -> impl Iterator<Item = Holding> {
 fn names(groups: &[api::Devices]) -> impl Iterator<Item = DeviceName> {
     groups.iter().flat_map(|group| {
         group.ids.iter().map(|id| DeviceName { resource: group.resource.clone(), id: id.clone() })
+    })
+}
+
+fn claimed(claim: &api::Claim) -> impl Iterator<Item = DeviceName> {
+    let ours = claim.devices.iter().filter(|it| it.driver == DOMAIN);
+    ours.map(|it| DeviceName {
+        resource: DOMAIN.into(),
+        id: format!("{}/{}", claim.name, it.device),
     })
 }

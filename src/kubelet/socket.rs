@@ -1,18 +1,26 @@
-//! Connecting to a Unix socket of the host's, without ever blocking.
+//! Unix sockets of the host's. They are reached through a descriptor, because under a long root
+//! the path would not fit a socket address. Nothing here blocks.
 
+use std::error::Error;
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use hyper_util::rt::TokioIo;
 use nix::fcntl::OFlag;
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, getsockopt};
+use tokio::net::UnixListener;
+use tokio::sync::oneshot;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::service::Routes;
+use tonic::transport::{Channel, Endpoint, Server};
 
-use crate::host::Host;
+use crate::host::{Host, Stamp};
 
 pub struct Connection {
     pub stream: UnixStream,
@@ -22,14 +30,62 @@ pub struct Connection {
 }
 
 pub fn connect(host: &Host, path: &Path) -> io::Result<Connection> {
-    let mut options = File::options();
-    options.read(true).custom_flags(OFlag::O_PATH.bits());
-    let file = options.open(host.locate(path).map_err(io::Error::other)?)?;
-    // Through a descriptor, because under a long root the path would not fit a socket address.
-    let address = UnixAddr::new(format!("/proc/self/fd/{}", file.as_raw_fd()).as_str())?;
+    let file = pin(host, path)?;
+    let address = UnixAddr::new(&through(&file))?;
     let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
     let stream = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
     socket::connect(stream.as_raw_fd(), &address)?;
     let peer = getsockopt(&stream, PeerCredentials)?.pid();
     Ok(Connection { stream: stream.into(), peer, made: file.metadata()?.modified()? })
+}
+
+/// A gRPC channel that ends with this one connection.
+pub async fn channel(stream: UnixStream) -> Result<Channel, Box<dyn Error>> {
+    let mut stream = Some(tokio::net::UnixStream::from_std(stream)?);
+    let connector = tower::service_fn(move |_| {
+        let stream = stream.take().map(TokioIo::new);
+        async { stream.ok_or(io::Error::from(ErrorKind::ConnectionReset)) }
+    });
+    Ok(Endpoint::from_static("http://localhost").connect_with_connector(connector).await?)
+}
+
+/// One of the agent's own sockets. It stops taking connections when this is dropped.
+pub struct Served {
+    path: PathBuf,
+    stamp: Option<Stamp>,
+    _stop: oneshot::Sender<()>,
+}
+
+impl Served {
+    /// Takes the place of an earlier agent's socket. The folder is the kubelet's to make.
+    pub fn start(host: &Host, path: &Path, routes: Routes) -> io::Result<Self> {
+        if host.is_socket(path) {
+            host.remove(path).map_err(io::Error::other)?;
+        }
+        let folder = pin(host, path.parent().unwrap_or(path))?;
+        let listener =
+            UnixListener::bind(through(&folder).join(path.file_name().unwrap_or_default()))?;
+        let (_stop, stopped) = oneshot::channel();
+        let server = Server::builder().add_routes(routes);
+        let stopped = async { drop(stopped.await) };
+        tokio::spawn(
+            server.serve_with_incoming_shutdown(UnixListenerStream::new(listener), stopped),
+        );
+        Ok(Self { path: path.into(), stamp: host.stamp(path), _stop })
+    }
+
+    /// A kubelet deletes the device plugins' sockets as it starts.
+    pub fn is_in_place(&self, host: &Host) -> bool {
+        self.stamp.is_some() && host.stamp(&self.path) == self.stamp
+    }
+}
+
+fn pin(host: &Host, path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).custom_flags(OFlag::O_PATH.bits());
+    options.open(host.locate(path).map_err(io::Error::other)?)
+}
+
+fn through(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

@@ -11,8 +11,18 @@ pub enum Entry {
     Folder,
     Link(PathBuf),
     File(Vec<u8>),
-    /// A device node, a socket, a FIFO or an oversized file: seen, never made.
+    /// A folder that only its owner may enter.
+    PrivateFolder,
+    /// A node that any user may open, with its device number; without one, an empty stand-in.
+    Twin(Option<u64>),
+    /// Any other device node, a socket, a FIFO or an oversized file: seen, never made.
     Other,
+}
+
+impl Entry {
+    pub fn is_folder(&self) -> bool {
+        matches!(self, Self::Folder | Self::PrivateFolder)
+    }
 }
 
 /// Entries by their path on the host. A folder sorts before its contents.
@@ -33,6 +43,16 @@ pub enum Output {
     RocmView,
     #[strum(to_string = "labels file")]
     Labels,
+    #[strum(to_string = "open twins")]
+    Twins,
+    #[strum(to_string = "/dev/char links")]
+    CharLinks,
+    #[strum(to_string = "CDI spec")]
+    CdiSpec,
+    #[strum(to_string = "CDI spec of claims")]
+    ClaimsSpec,
+    #[strum(to_string = "the agent's sockets")]
+    Sockets,
 }
 
 /// One step of a plan. `None` is an empty place.
@@ -53,13 +73,13 @@ impl Change {
             Output::RocmView => Some(StockPlugin::Rocm),
             // An old plugin notices a new link by itself, but goes on listing one that has gone.
             Output::FanOut if self.after.is_none() => Some(StockPlugin::Gke),
-            Output::FanOut | Output::Aliases | Output::Labels => None,
+            _ => None,
         }
     }
 
     /// Folders only hold what a person cares to hear about.
     pub fn is_of_a_folder(&self) -> bool {
-        [&self.before, &self.after].iter().all(|side| matches!(side, None | Some(Entry::Folder)))
+        [&self.before, &self.after].into_iter().flatten().all(Entry::is_folder)
     }
 }
 

@@ -56,6 +56,8 @@ pub struct Gpu {
     pub pci_folder: PathBuf,
     /// The platform device that carries the nodes of an AMD partition other than the first.
     pub partition_folder: Option<PathBuf>,
+    /// What the kernel has reported, for as long as that counts.
+    pub fault: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display)]
@@ -84,6 +86,7 @@ impl Gpu {
             nodes: vec![node.into()],
             pci_folder: format!("/sys/devices/pci0000:00/{}", id.pci).into(),
             partition_folder: None,
+            fault: None,
         }
     }
 }

@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use strum::Display;
 
-use super::{Finding, Gpu, PciAddress, Vendor};
+use super::{Finding, Fittings, Gpu, PciAddress, Vendor};
 
 /// What one look at the host found, in PCI order.
 #[derive(Debug, Clone, Default)]
@@ -14,6 +14,7 @@ pub struct Inventory {
     pub skipped: Vec<Skipped>,
     /// Every N whose `/dev/nvidiaN` a real GPU has or may get.
     pub nvidia_minors: BTreeSet<u32>,
+    pub fittings: Fittings,
     pub findings: Vec<Finding>,
 }
 

@@ -1,7 +1,7 @@
 //! What the kubelet says, in its own terms.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ pub enum KubeletReply {
     /// No pod-resources socket was found.
     Absent,
     Silent {
-        socket: PathBuf,
+        root: PathBuf,
         cause: String,
         /// It took the connection, so it is up and its pods are running.
         is_stalled: bool,
@@ -20,6 +20,14 @@ pub enum KubeletReply {
 }
 
 impl KubeletReply {
+    /// The kubelet's `--root-dir`, as far as it is known.
+    pub fn root(&self) -> &Path {
+        match self {
+            Self::Absent => "/var/lib/kubelet".as_ref(),
+            Self::Silent { root, .. } | Self::Answered(Listing { root, .. }) => root,
+        }
+    }
+
     pub fn is_stalled(&self) -> bool {
         matches!(self, Self::Silent { is_stalled: true, .. })
     }
@@ -27,6 +35,7 @@ impl KubeletReply {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Listing {
+    pub root: PathBuf,
     pub held: BTreeSet<Holding>,
     /// The healthy devices of all plugins. `None` if the kubelet would not say.
     pub offered: Option<BTreeSet<DeviceName>>,
@@ -38,13 +47,15 @@ pub struct Listing {
     pub is_visible: bool,
 }
 
+/// For DRA, the driver's name and `<claim>/<device>`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct DeviceName {
     pub resource: String,
     pub id: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// The default is one that only the agent's own answer to the kubelet tells of.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Container {
     pub namespace: String,
     pub pod: String,

@@ -1,13 +1,17 @@
 //! The plain data that every other layer speaks.
 
 mod change;
+mod claim;
+mod container;
 mod evidence;
 mod finding;
 mod gpu;
 mod id;
+mod incident;
 mod inventory;
 pub mod label;
 mod listing;
+mod offer;
 mod plugin;
 mod shares;
 mod snapshot;
@@ -15,14 +19,21 @@ pub mod text;
 mod usage;
 
 pub use change::{Change, Entry, Output, Tally, Tree, Work};
+pub use claim::{Claim, ClaimedGpu, Claims};
+pub use container::{ContainerEdits, DeviceNode, Fittings, Libraries, Mount, Variables, cdi};
 pub use evidence::{Check, Evidence, Verdict};
 pub use finding::{Code, Finding, Level};
 pub use gpu::{ComputeMode, Gpu, Vendor};
 pub use id::{GpuId, PciAddress, ShareId};
+pub use incident::{Incident, LogRecord, Subject};
 pub use inventory::{Inventory, SkipReason, Skipped};
 pub use label::Labels;
 pub use listing::{Container, DeviceName, Holding, KubeletReply, Listing};
-pub use plugin::{Claim, InputState, PluginProcess, Plugins, ProcessId, StockPlugin};
-pub use shares::{Advertise, Allotment, MAX_SHARES_PER_GPU, Replicas, Shares};
+pub use offer::{Listed, MONITOR_RESOURCE, Offer, PLUGIN_SOCKETS};
+pub use plugin::{InputState, PluginProcess, PluginSocket, Plugins, ProcessId, StockPlugin};
+pub use shares::{Advertise, Allotment, MAX_SHARES_PER_GPU, Placement, Replicas, Shares};
 pub use snapshot::Snapshot;
-pub use usage::{DevNames, Device, Holder, Usage, overridden, waiting_for};
+pub use usage::{DevNames, Device, Holder, Published, Usage, overridden, waiting_for};
+
+/// The DRA driver's name, and the prefix of the agent's resource names. Nothing is sent there.
+pub const DOMAIN: &str = "gpushare.io";

@@ -74,14 +74,14 @@ pub struct PluginProcess {
 pub struct Plugins {
     pub on_gke: bool,
     pub running: Vec<PluginProcess>,
-    pub claims: Vec<Claim>,
+    pub listening: Vec<PluginSocket>,
 }
 
 /// A plugin's socket that is being listened on.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Claim {
+pub struct PluginSocket {
     pub resource: String,
-    pub socket: String,
+    pub name: String,
     /// `None` for generic-device-plugin.
     pub plugin: Option<StockPlugin>,
     /// 0 in a PID namespace that the agent cannot see into.

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use super::{Gpu, ShareId, Skipped, Vendor};
+use super::{DOMAIN, Gpu, ShareId, Skipped, Vendor};
 
 pub const MAX_SHARES_PER_GPU: u32 = 1000;
 
@@ -12,6 +12,25 @@ pub const MAX_SHARES_PER_GPU: u32 = 1000;
 pub enum Advertise {
     Stock,
     Links,
+    Builtin,
+    Dra,
+}
+
+impl Advertise {
+    /// Whether the agent itself hands the GPU to containers.
+    pub fn is_own(self) -> bool {
+        matches!(self, Self::Builtin | Self::Dra)
+    }
+}
+
+/// Which GPU the built-in plugin prefers for the next container.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(ascii_case_insensitive)]
+pub enum Placement {
+    #[default]
+    Spread,
+    Pack,
 }
 
 /// What the node should offer: the outcome of the settings on an inventory.
@@ -30,7 +49,13 @@ pub struct Allotment {
     pub gpu: Gpu,
     pub count: u32,
     pub advertise: Advertise,
-    pub healthy: bool,
+    /// False once the GPU has vanished.
+    pub is_present: bool,
+    /// A rule's `resource`.
+    pub chosen_resource: Option<String>,
+    pub placement: Placement,
+    /// What one share stands for, where `share_memory` divides the GPU.
+    pub share_bytes: Option<u64>,
 }
 
 /// The one count that GKE's and NVIDIA's plugins take for all GPUs.
@@ -45,23 +70,28 @@ pub enum Replicas {
 }
 
 impl Shares {
-    pub fn healthy(&self) -> impl Iterator<Item = &Allotment> {
-        self.allotments.iter().filter(|allotment| allotment.healthy)
+    pub fn present(&self) -> impl Iterator<Item = &Allotment> {
+        self.allotments.iter().filter(|allotment| allotment.is_present)
     }
 
-    pub fn healthy_of(&self, vendor: Vendor) -> impl Iterator<Item = &Allotment> {
-        self.healthy().filter(move |allotment| allotment.gpu.vendor == vendor)
+    pub fn present_of(&self, vendor: Vendor) -> impl Iterator<Item = &Allotment> {
+        self.present().filter(move |allotment| allotment.gpu.vendor == vendor)
+    }
+
+    pub fn present_in(&self, mode: Advertise) -> impl Iterator<Item = &Allotment> {
+        self.present().filter(move |allotment| allotment.advertise == mode)
     }
 
     pub fn total(&self) -> u32 {
-        self.healthy().map(|allotment| allotment.count).sum()
+        self.present().map(|allotment| allotment.count).sum()
     }
 
     /// Whether every device id of `earlier` is still one. Turning sharing on renames them.
     pub fn keeps_ids_of(&self, earlier: &Self) -> bool {
-        earlier.healthy().all(|was| {
-            self.healthy().any(|now| {
+        earlier.present().all(|was| {
+            self.present().any(|now| {
                 (now.gpu.id, now.advertise) == (was.gpu.id, was.advertise)
+                    && now.resource() == was.resource()
                     && (now.count == was.count || (2..now.count).contains(&was.count))
             })
         })
@@ -73,22 +103,32 @@ impl Shares {
 }
 
 impl Allotment {
+    pub fn new(gpu: Gpu, count: u32, advertise: Advertise) -> Self {
+        let (chosen_resource, placement, share_bytes) = Default::default();
+        Self { gpu, count, advertise, is_present: true, chosen_resource, placement, share_bytes }
+    }
+
+    /// Why no further container should get this GPU.
+    pub fn trouble(&self) -> Option<&str> {
+        if self.is_present { self.gpu.fault.as_deref() } else { Some("the GPU is gone") }
+    }
+
     pub fn share_ids(&self) -> impl Iterator<Item = ShareId> {
         (0..self.count).map(|index| self.gpu.id.share(index))
     }
 
-    /// The name that pods ask for. A plugin that scans `/dev/gpushare` picks its own.
+    /// The name that pods ask for. A plugin that scans `/dev/gpushare` picks its own, and a claim
+    /// names a DeviceClass.
     pub fn resource(&self) -> Option<String> {
         match (self.gpu.vendor, self.advertise) {
+            (_, Advertise::Dra) => None,
+            (vendor, Advertise::Builtin) => {
+                self.chosen_resource.clone().or_else(|| Some(format!("{DOMAIN}/{vendor}")))
+            }
             (Vendor::Nvidia, _) => Some("nvidia.com/gpu".into()),
             (Vendor::Amd, Advertise::Stock) => Some("amd.com/gpu".into()),
             (Vendor::Intel, Advertise::Stock) => Some(format!("gpu.intel.com/{}", self.gpu.driver)),
             (_, Advertise::Links) => None,
         }
-    }
-
-    #[cfg(test)]
-    pub fn example(gpu: Gpu, count: u32) -> Self {
-        Self { gpu, count, advertise: Advertise::Stock, healthy: true }
     }
 }

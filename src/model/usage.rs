@@ -3,14 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use super::{Code, Container, DeviceName, Finding, Gpu, GpuId, Level, ShareId, StockPlugin};
+use super::{
+    Advertise, Allotment, Code, Container, DeviceName, Finding, Gpu, GpuId, Level, ShareId,
+    StockPlugin,
+};
+
+/// How many claims each GPU can serve, by the ResourceSlices that the API server holds.
+pub type Published = BTreeMap<GpuId, usize>;
 
 #[derive(Debug, Clone, Default)]
 pub struct Usage {
     pub holders: Vec<Holder>,
+    /// Those that see a GPU, or all of them, and use no share.
+    pub monitors: Vec<Holder>,
     /// False if the kubelet did not answer, so that `holders` are only the last known ones.
     pub is_current: bool,
     pub offered: Option<Vec<Device>>,
+    pub published: Option<Published>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -44,7 +53,10 @@ pub struct DevNames {
 
 impl Usage {
     /// `None` if the kubelet has not said, or lists devices that may be this GPU's.
-    pub fn advertised(&self, gpu: &Gpu) -> Option<usize> {
+    pub fn advertised(&self, Allotment { gpu, advertise, .. }: &Allotment) -> Option<usize> {
+        if *advertise == Advertise::Dra {
+            return Some(self.published.as_ref()?.get(&gpu.id).copied().unwrap_or(0));
+        }
         let offered = self.offered.as_ref()?;
         let count = offered.iter().filter(|device| device.gpu == Some(gpu.id)).count();
         (count > 0 || !offered.iter().any(|device| device.may_be_of(gpu))).then_some(count)
@@ -72,6 +84,15 @@ impl Usage {
 }
 
 impl Device {
+    pub fn untraced(name: DeviceName) -> Self {
+        Self { name, issuer: None, gpu: None, share: None, replica: None, link: None }
+    }
+
+    /// Whether the agent gave it out, as device plugin or as DRA driver.
+    pub fn is_own(&self) -> bool {
+        self.name.resource == super::DOMAIN || self.name.id.parse::<ShareId>().is_ok()
+    }
+
     /// Whether it is untraced, and nothing rules out this GPU.
     fn may_be_of(&self, gpu: &Gpu) -> bool {
         self.gpu.is_none()
@@ -89,7 +110,10 @@ impl Device {
 impl Holder {
     /// `namespace/pod`.
     pub fn pod(&self) -> String {
-        format!("{}/{}", self.container.namespace, self.container.pod)
+        match self.container == Container::default() {
+            true => format!("the holder of {}", self.share()),
+            false => format!("{}/{}", self.container.namespace, self.container.pod),
+        }
     }
 
     /// The share's id where it has one, and else the plugin's id of the device.

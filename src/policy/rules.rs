@@ -3,7 +3,7 @@
 use wildmatch::WildMatch;
 
 use crate::config::{Matcher, Settings, Sizing};
-use crate::model::{Advertise, Gpu, PciAddress, Skipped, Vendor};
+use crate::model::{Advertise, Gpu, PciAddress, Placement, Skipped, Vendor};
 
 /// What a rule can ask about. `None` is unknown.
 #[derive(Debug, Clone, Copy)]
@@ -56,6 +56,8 @@ pub fn matches(matcher: &Matcher, facts: Facts) -> Option<bool> {
 pub struct Choice<'a> {
     pub sizing: Chosen<&'a Sizing>,
     pub advertise: Chosen<Advertise>,
+    pub resource: Chosen<Option<&'a String>>,
+    pub placement: Chosen<Placement>,
     pub ignore: Chosen<bool>,
 }
 
@@ -71,19 +73,26 @@ impl<'a> Choice<'a> {
         let mut choice = Self {
             sizing: Chosen::new(&settings.sizing),
             advertise: Chosen::new(settings.advertise),
+            resource: Chosen::new(None),
+            placement: Chosen::new(settings.placement),
             ignore: Chosen::new(false),
         };
         for rule in &settings.rules {
             let applies = matches(&rule.matcher, facts);
             choice.sizing.offer(rule.sizing.as_ref(), applies);
             choice.advertise.offer(rule.advertise, applies);
+            choice.resource.offer(rule.resource.as_ref().map(Some), applies);
+            choice.placement.offer(rule.placement, applies);
             choice.ignore.offer(rule.ignore, applies);
         }
         choice
     }
 
     pub fn is_final(&self) -> bool {
-        self.sizing.is_final && self.advertise.is_final && self.ignore.is_final
+        self.sizing.is_final
+            && self.advertise.is_final
+            && self.resource.is_final
+            && self.ignore.is_final
     }
 }
 

@@ -26,20 +26,32 @@ pub fn decide(settings: &Settings, inventory: &Inventory) -> Result<Decision, To
     let mut findings = Vec::new();
     let mut hangs_on_nvml = false;
     let present = inventory.gpus.iter().map(|gpu| (gpu, true));
-    for (gpu, healthy) in present.chain(inventory.vanished.iter().map(|gpu| (gpu, false))) {
+    for (gpu, is_present) in present.chain(inventory.vanished.iter().map(|gpu| (gpu, false))) {
         let choice = Choice::new(settings, gpu.into());
         let sizing = choice.sizing.value.count;
-        let lacks_memory = matches!(sizing, Count::ByMemory(_)) && gpu.memory_bytes.is_none();
+        let advertise = choice.advertise.value;
+        let counts_memory = matches!(sizing, Count::ByMemory(_)) || advertise == Advertise::Dra;
+        let lacks_memory = counts_memory && gpu.memory_bytes.is_none();
         hangs_on_nvml |= gpu.vendor == Vendor::Nvidia && (lacks_memory || !choice.is_final());
         if choice.ignore.value {
             let device = ignored(gpu);
-            shares.skipped.extend((healthy && !shares.skipped.contains(&device)).then_some(device));
+            shares
+                .skipped
+                .extend((is_present && !shares.skipped.contains(&device)).then_some(device));
             continue;
         }
         let (count, shortfall) = count(sizing, gpu);
-        findings.extend(shortfall.filter(|_| healthy));
-        let advertise = choice.advertise.value;
-        shares.allotments.push(Allotment { gpu: gpu.clone(), count, advertise, healthy });
+        shares.allotments.push(Allotment {
+            is_present,
+            chosen_resource: choice.resource.value.cloned(),
+            placement: choice.placement.value,
+            share_bytes: match sizing {
+                Count::ByMemory(bytes) if shortfall.is_none() || count > 1 => Some(bytes),
+                Count::ByMemory(_) | Count::Fixed(_) => None,
+            },
+            ..Allotment::new(gpu.clone(), count, advertise)
+        });
+        findings.extend(shortfall.filter(|_| is_present));
     }
     for mut device in inventory.skipped.iter().cloned() {
         let choice = Choice::new(settings, (&device).into());
@@ -134,7 +146,8 @@ fn pending_stock<'a>(
 ) -> impl Iterator<Item = Choice<'a>> {
     let pending = shares.pending().filter(move |device| device.vendor == Some(vendor));
     let choices = pending.map(|device| Choice::new(settings, device.into()));
-    choices.filter(|choice| !choice.advertise.is_surely(Advertise::Links))
+    choices
+        .filter(|choice| choice.advertise.value == Advertise::Stock || !choice.advertise.is_final)
 }
 
 /// GKE's plugin reads its file before it waits for the driver, so a count that needs no driver is
@@ -159,7 +172,7 @@ fn nvidia_replicas(settings: &Settings, shares: &Shares) -> Replicas {
 
 fn absences(shares: &Shares) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let vanished = shares.allotments.iter().filter(|allotment| !allotment.healthy);
+    let vanished = shares.allotments.iter().filter(|allotment| !allotment.is_present);
     if vanished.clone().next().is_some() {
         findings.push(Code::GpuVanished.warning(
             format!(
@@ -169,6 +182,12 @@ fn absences(shares: &Shares) -> Vec<Finding> {
             "look for the cause in `dmesg`; the shares come back with the GPU",
         ));
     }
+    findings.extend(shares.present().filter_map(|Allotment { gpu, .. }| {
+        Some(Code::GpuFault.warning(
+            format!("GPU {} is unhealthy: {}", gpu.id.pci, gpu.fault.as_ref()?),
+            "see `dmesg`, then reset the GPU, or unbind its driver and bind it again",
+        ))
+    }));
     findings.extend(shares.pending().map(|device| {
         let fix = match (device.reason, device.vendor) {
             (SkipReason::NoDriver, _) => "install and load the driver, or ignore the GPU by a rule",

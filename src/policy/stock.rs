@@ -9,7 +9,7 @@ use crate::model::{
     SkipReason, StockPlugin, Usage, Vendor,
 };
 
-const BUILTIN: &str = "the planned `builtin` mode will not have this limit";
+const BUILTIN: &str = "`advertise = \"builtin\"` does not have this limit";
 
 /// Each plugin's DaemonSet in its upstream manifest, and what makes it read our input.
 const NVIDIA_PATCH: (&str, &str) =
@@ -30,7 +30,7 @@ pub fn plugin_findings(
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
     for &vendor in Vendor::VARIANTS {
-        let stock = shares.healthy_of(vendor).filter(|it| it.advertise == Advertise::Stock);
+        let stock = shares.present_of(vendor).filter(|it| it.advertise == Advertise::Stock);
         let node = Node {
             settings,
             shares,
@@ -45,6 +45,7 @@ pub fn plugin_findings(
             running: plugins.running.iter().filter(|it| it.plugin.vendor() == vendor).collect(),
         };
         findings.extend(node.ignored_but_offered());
+        findings.extend(node.offered_twice());
         if !node.stock.is_empty() {
             findings.extend([node.absent(), node.unequal(), node.limit()].into_iter().flatten());
             findings.extend(node.unpatched());
@@ -67,7 +68,7 @@ struct Node<'a> {
 impl Node<'_> {
     /// Some plugin that the agent does not know may be offering the GPUs.
     fn absent(&self) -> Option<Finding> {
-        let is_offered = self.stock.iter().any(|it| self.usage.advertised(&it.gpu) > Some(0));
+        let is_offered = self.stock.iter().any(|it| self.usage.advertised(it) > Some(0));
         let remedy = match self.plugin {
             StockPlugin::Gke => "see why with `kubectl -n kube-system get pods -o wide`",
             _ => "deploy it with `kubectl apply`, set up as docs/plugins.md says",
@@ -111,7 +112,10 @@ impl Node<'_> {
             (StockPlugin::Intel, _) => self.smallest(),
             _ => return None,
         };
-        let others = self.shares.healthy_of(self.plugin.vendor()).filter(|it| it.count != count);
+        let others = self
+            .shares
+            .present_of(self.plugin.vendor())
+            .filter(|it| it.count != count && !it.advertise.is_own());
         let others = listed(others.map(|it| format!("{} wants {}", it.gpu.id, it.count)));
         (!others.is_empty()).then(|| {
             Code::UnequalShares.warning(
@@ -161,10 +165,6 @@ impl Node<'_> {
                 && is_listed(it.pci) != Some(false)
         });
         let ignored = listed(ignored.map(|it| it.pci));
-        let offers_all = |process: &&PluginProcess| match process.plugin {
-            StockPlugin::Rocm => process.reads_input == Some(false),
-            _ => process.id.is_some() && !process.filters_gpus,
-        };
         // ROCm's view leaves the GPU out, so it is listed only until the plugin has restarted.
         let is_confirmed = self.usage.offered.is_some() && self.plugin != StockPlugin::Rocm;
         let (level, verb) = match is_confirmed || self.running.iter().any(offers_all) {
@@ -181,7 +181,31 @@ impl Node<'_> {
         ))
     }
 
+    /// By the kubelet's word where it gives one, and else by a plugin that can leave no GPU out.
+    fn offered_twice(&self) -> Option<Finding> {
+        let is_offered = |allotment: &&Allotment| match &self.usage.offered {
+            Some(offered) => {
+                offered.iter().any(|it| it.issuer.is_some() && it.gpu == Some(allotment.gpu.id))
+            }
+            None => self.running.iter().any(offers_all),
+        };
+        let own = self.shares.present_of(self.plugin.vendor()).filter(|it| it.advertise.is_own());
+        let gpus = listed(own.filter(is_offered).map(|allotment| allotment.gpu.id));
+        let plugin = self.running.first().filter(|_| !gpus.is_empty())?.plugin;
+        Some(Code::PluginConflict.error(
+            format!("{plugin} offers GPU {gpus}, which is the agent's to offer"),
+            "take the plugin off this node, or hide the GPU from it as docs/plugins.md says",
+        ))
+    }
+
     fn smallest(&self) -> u32 {
         self.stock.iter().map(|allotment| allotment.count).min().unwrap_or(1)
+    }
+}
+
+fn offers_all(process: &&PluginProcess) -> bool {
+    match process.plugin {
+        StockPlugin::Rocm => process.reads_input == Some(false),
+        _ => process.id.is_some() && !process.filters_gpus,
     }
 }

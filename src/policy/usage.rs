@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use super::claims;
 use super::hashed_ids::{self, Traced};
 use super::witness::Witness;
 use crate::model::{
-    Code, DevNames, Device, DeviceName, Finding, Gpu, Holder, Inventory, KubeletReply, Level,
-    PciAddress, ShareId, StockPlugin, Usage,
+    Claims, Code, DOMAIN, DevNames, Device, DeviceName, Finding, Gpu, Holder, Holding, Inventory,
+    KubeletReply, Level, MONITOR_RESOURCE, PciAddress, ShareId, StockPlugin, Usage,
 };
 
 pub fn usage(
@@ -15,6 +16,7 @@ pub fn usage(
     reply: &KubeletReply,
     inventory: &Inventory,
     dev: &DevNames,
+    claims: &Claims,
 ) -> Usage {
     let listing = match reply {
         KubeletReply::Answered(listing) => Some(listing),
@@ -25,26 +27,32 @@ pub fn usage(
     let names = witness.holdings().map(|it| &it.device).chain(offered.into_iter().flatten());
     let hashed: BTreeSet<_> = names.filter(|name| hashed_ids::is_one(&name.id)).collect();
     let tracer = Tracer { hashed: hashed_ids::trace(&hashed, &gpus, dev), gpus, dev };
-    let holders = witness.holdings().filter_map(|holding| {
-        Some(Holder {
-            container: holding.container.clone(),
-            device: tracer.trace(&holding.device)?,
-        })
-    });
-    Usage {
-        holders: holders.collect(),
+    let mut usage = Usage {
         is_current: listing.is_some(),
         offered: offered.map(|names| names.iter().filter_map(|name| tracer.trace(name)).collect()),
+        ..Usage::default()
+    };
+    for Holding { container, device: name } in witness.holdings() {
+        let holder = |device| Holder { container: container.clone(), device };
+        match name.resource.as_str() {
+            MONITOR_RESOURCE => usage.monitors.push(holder(Device::untraced(name.clone()))),
+            DOMAIN => claims::add_listed(&mut usage, claims, container, &name.id),
+            _ => usage.holders.extend(tracer.trace(name).map(holder)),
+        }
     }
+    if !usage.is_current {
+        claims::add_unlisted(&mut usage, claims);
+    }
+    usage
 }
 
 pub fn kubelet_finding(reply: &KubeletReply) -> Option<Finding> {
-    let KubeletReply::Silent { socket, cause, .. } = reply else { return None };
+    let KubeletReply::Silent { root, cause, .. } = reply else { return None };
     Some(Code::KubeletUnreachable.warning(
         format!(
-            "the kubelet does not answer at {} ({cause}), so only pods that it listed earlier in \
+            "the kubelet does not answer at {}/pod-resources/kubelet.sock ({cause}), so only pods that it listed earlier in \
              this boot are protected",
-            socket.display()
+            root.display()
         ),
         "run as root, and check the kubelet and any `kubelet_root`; before it has started, this \
          is normal",
@@ -72,14 +80,10 @@ impl Tracer<'_> {
     /// `None` for a device that has nothing to do with GPUs.
     fn trace(&self, name: &DeviceName) -> Option<Device> {
         let (resource, id) = (name.resource.as_str(), name.id.as_str());
-        let untraced = Device {
-            name: name.clone(),
-            issuer: None,
-            gpu: None,
-            share: None,
-            replica: None,
-            link: None,
-        };
+        let untraced = Device::untraced(name.clone());
+        if let Ok(share) = id.parse::<ShareId>() {
+            return Some(Device { gpu: Some(share.gpu), share: Some(share), ..untraced });
+        }
         let stock = |issuer, replica: Option<u32>, gpu: Option<&Gpu>| Device {
             issuer: Some(issuer),
             gpu: gpu.map(|gpu| gpu.id),
@@ -116,9 +120,7 @@ impl Tracer<'_> {
             let (card, replica) = numbered(id, "-");
             return Some(stock(StockPlugin::Intel, replica, Some(self.with_node(card)?)));
         }
-        let share = id.parse::<ShareId>().ok();
-        let gpu = share.map(|share| share.gpu).or_else(|| Some(self.named_in(id)?.id))?;
-        Some(Device { gpu: Some(gpu), share, ..untraced })
+        Some(Device { gpu: Some(self.named_in(id)?.id), ..untraced })
     }
 
     /// GKE's old plugin takes a link's name for an id.

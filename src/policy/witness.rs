@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Holding, KubeletReply};
+use crate::model::{Container, DeviceName, Holding, KubeletReply};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Witness {
@@ -13,6 +13,9 @@ pub struct Witness {
     listed: BTreeSet<Holding>,
     /// Listed by an earlier kubelet, and not yet by the one that is warming up.
     inherited: BTreeSet<Holding>,
+    /// Given out by the built-in plugin since the kubelet last answered.
+    #[serde(default)]
+    granted: BTreeSet<Holding>,
 }
 
 impl Witness {
@@ -24,10 +27,21 @@ impl Witness {
         }
         self.inherited.retain(|it| listing.may_be_incomplete && !listing.held.contains(it));
         self.listed.clone_from(&listing.held);
+        self.granted.clear();
+    }
+
+    pub fn granted(&mut self, devices: Vec<DeviceName>) {
+        let holding = |device| Holding { container: Container::default(), device };
+        self.granted.extend(devices.into_iter().map(holding));
+    }
+
+    /// The kubelet has let the plugin choose among `ids`, so nobody holds them.
+    pub fn found_free(&mut self, resource: &str, ids: &[String]) {
+        self.granted.retain(|it| it.device.resource != resource || !ids.contains(&it.device.id));
     }
 
     pub fn holdings(&self) -> impl Iterator<Item = &Holding> + Clone {
-        self.listed.union(&self.inherited)
+        self.listed.union(&self.inherited).chain(&self.granted)
     }
 }
 
@@ -36,13 +50,14 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::model::{Container, DeviceName, Listing};
+    use crate::model::Listing;
 
     fn answer(kubelet: u64, may_be_incomplete: bool, holds: bool) -> KubeletReply {
         let container = Container { namespace: "a".into(), pod: "b".into(), name: "c".into() };
         let device = DeviceName { resource: "nvidia.com/gpu".into(), id: "nvidia0".into() };
         KubeletReply::Answered(Listing {
             held: holds.then_some(Holding { container, device }).into_iter().collect(),
+            root: "/".into(),
             offered: None,
             started: SystemTime::UNIX_EPOCH + Duration::from_secs(kubelet),
             may_be_incomplete,

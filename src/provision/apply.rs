@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{FILES, Ledger, Plan, StoredLedger, fanout, ledger};
+use super::{FILES, Ledger, Plan, StoredLedger, claims, fanout, ledger, nodes};
 use crate::host::{self, DRAFT_NAME, Durability, Host};
 use crate::model::{Change, Code, Entry, Finding, Output, StockPlugin};
 
@@ -87,7 +87,9 @@ fn make(host: &Host, change: &Change) -> host::Result<()> {
     let Change { output, path, before, after } = change;
     let refuse = |cause: &str| Err(host::Error::new("change", path, io::Error::other(cause)));
     // Others write here too: the driver may just have put a real node where our link was.
-    if matches!(output, Output::FanOut | Output::GkeConfig) && host.entry(path)? != *before {
+    if matches!(output, Output::FanOut | Output::GkeConfig | Output::CharLinks)
+        && host.entry(path)? != *before
+    {
         return refuse("another program changed it during the pass");
     }
     if let (Output::FanOut, Some(Entry::Link(target))) = (output, after)
@@ -98,12 +100,16 @@ fn make(host: &Host, change: &Change) -> host::Result<()> {
     let durability =
         if *output == Output::GkeConfig { Durability::Synced } else { Durability::Cached };
     // A rename replaces anything but a folder, and by anything but a folder.
-    if before.is_some() && [before, after].contains(&&Some(Entry::Folder)) {
+    if let (Some(before), Some(after)) = (before, after)
+        && before.is_folder() != after.is_folder()
+    {
         host.remove(path)?;
     }
     match after {
         None | Some(Entry::Other) => host.remove(path),
         Some(Entry::Folder) => host.make_folder(path),
+        Some(Entry::PrivateFolder) => host.make_private_folder(path),
+        Some(Entry::Twin(number)) => host.make_twin(path, *number),
         Some(Entry::File(content)) => host.write(path, content, durability),
         Some(Entry::Link(target)) if before.is_none() => host.make_link(path, target),
         Some(Entry::Link(target)) => host.replace_link(path, target),
@@ -119,7 +125,11 @@ fn missing_system_folders(host: &Host, plan: &Plan) -> Vec<PathBuf> {
 
 /// A killed run can leave one beside any file or link.
 fn discard_drafts(host: &Host) {
-    for file in FILES.map(PathBuf::from).into_iter().chain([fanout::path(0)]) {
+    for file in FILES
+        .map(PathBuf::from)
+        .into_iter()
+        .chain([fanout::path(0), Path::new(nodes::CHAR_LINKS).join("0:0")])
+    {
         // A draft that cannot be removed does no harm.
         host.remove(&file.with_file_name(DRAFT_NAME)).ok();
     }
@@ -131,6 +141,7 @@ pub fn remove_traces(host: &Host, ledger: &Ledger, is_complete: bool) -> host::R
         Path::new(StockPlugin::NVIDIA_INPUT).ancestors().skip(1).filter(|it| host::is_own(it));
     let folders: BTreeSet<&Path> = ledger.folders.iter().map(PathBuf::as_path).chain(own).collect();
     let remove_folders = || folders.iter().rev().for_each(|it| host.remove_folder_if_empty(it));
+    host.remove(Path::new(claims::FILE))?;
     // Twice, since the ledger must outlast the folders that it lists, but lies in some of them.
     remove_folders();
     if is_complete {

@@ -228,11 +228,11 @@ impl Dev<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Vendor;
+    use crate::model::{Advertise, Vendor};
 
     fn gpu(minor: u32, count: u32) -> Allotment {
         let (id, node) = (format!("0000-0{minor}-00-0"), format!("/dev/nvidia{minor}"));
-        Allotment::example(Gpu::example(Vendor::Nvidia, &id, &node), count)
+        Allotment::new(Gpu::example(Vendor::Nvidia, &id, &node), count, Advertise::Stock)
     }
 
     fn numbers(occupants: &Occupants, gpus: &[&Allotment], names: &mut LinkNames) -> Vec<u32> {

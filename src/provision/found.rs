@@ -4,18 +4,28 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::fanout::{self, LinkNames, Occupant, Occupants};
-use super::{aliases, labels, ledger, nvidia, rocm};
+use super::nodes::{self, DeviceNumbers};
+use super::{aliases, cdi, claims, labels, ledger, nvidia, rocm};
 use crate::host::{Host, Result};
-use crate::model::{DevNames, Entry, ShareId, StockPlugin, Tree};
+use crate::model::{
+    DevNames, DeviceNode, Entry, Inventory, Offer, PLUGIN_SOCKETS, ShareId, StockPlugin, Tree,
+};
 
 /// The single files that the agent keeps up.
-pub const FILES: [&str; 4] =
-    [labels::FILE, StockPlugin::GKE_INPUT, StockPlugin::NVIDIA_INPUT, ledger::FILE];
+pub const FILES: [&str; 7] = [
+    cdi::GPUS_FILE,
+    cdi::CLAIMS_FILE,
+    claims::FILE,
+    labels::FILE,
+    StockPlugin::GKE_INPUT,
+    StockPlugin::NVIDIA_INPUT,
+    ledger::FILE,
+];
 
 /// The folders whose every entry the agent keeps up, with at most `limit` of each kind of share's.
 pub fn own_folders(host: &Host, limit: usize) -> Vec<PathBuf> {
     let view = Path::new(StockPlugin::ROCM_INPUT);
-    let mut folders = vec![aliases::TOP.into(), view.into()];
+    let mut folders = vec![aliases::TOP.into(), DeviceNode::TWINS.into(), view.into()];
     for parent in [ShareId::FOLDERS.into(), view.join(rocm::ENTRIES)] {
         let paths =
             host.list(&parent).unwrap_or_default().into_iter().map(|name| parent.join(name));
@@ -29,25 +39,43 @@ pub fn own_folders(host: &Host, limit: usize) -> Vec<PathBuf> {
 /// Each output is read on its own, so that one which cannot be does not stop the others.
 #[derive(Debug)]
 pub struct Found {
+    /// All of /dev/gpushare, the twins too.
     pub(super) aliases: Result<Tree>,
     pub(super) nvidia_names: Result<Occupants>,
     pub(super) gke_config: Result<Option<Entry>>,
     pub(super) nvidia_config: Result<Option<Entry>>,
     pub(super) rocm_view: Result<Tree>,
     pub(super) labels: Result<Option<Entry>>,
+    pub(super) cdi_spec: Result<Option<Entry>>,
+    pub(super) claims_spec: Result<Option<Entry>>,
+    /// Everybody's.
+    pub(super) char_links: Result<Tree>,
+    pub(super) device_numbers: DeviceNumbers,
+    pub(super) sockets: Vec<PathBuf>,
     pub(super) boot_id: String,
 }
 
 impl Found {
-    pub fn read(host: &Host) -> Self {
+    pub fn read(host: &Host, inventory: &Inventory, kubelet_root: &Path) -> Self {
         let boot_id = host.attribute("/proc/sys/kernel/random/boot_id");
+        let nodes = inventory.gpus.iter().flat_map(|gpu| inventory.fittings.nodes(gpu));
+        let number =
+            |node: DeviceNode| Some((node.host.clone(), host.device_number(&node.host).ok()?));
+        let as_entry = |(path, target)| (path, Entry::Link(target));
         Self {
-            aliases: host.tree(aliases::TOP),
+            aliases: host.tree(aliases::TOP).map(|tree| with_twins(host, tree)),
             nvidia_names: nvidia_names(host),
             gke_config: host.entry(StockPlugin::GKE_INPUT),
             nvidia_config: host.entry(StockPlugin::NVIDIA_INPUT),
             rocm_view: host.tree(StockPlugin::ROCM_INPUT),
             labels: host.entry(labels::FILE),
+            cdi_spec: host.entry(cdi::GPUS_FILE),
+            claims_spec: host.entry(cdi::CLAIMS_FILE),
+            char_links: host
+                .links(nodes::CHAR_LINKS)
+                .map(|it| it.into_iter().map(as_entry).collect()),
+            device_numbers: nodes.filter_map(number).collect(),
+            sockets: own_sockets(host, kubelet_root),
             boot_id: boot_id.ok().flatten().unwrap_or_default(),
         }
     }
@@ -89,6 +117,21 @@ impl Found {
         text_of(&self.labels).is_some_and(labels::is_ours)
             || text_of(&self.nvidia_config).is_some_and(nvidia::is_ours)
     }
+}
+
+fn with_twins(host: &Host, mut tree: Tree) -> Tree {
+    for (path, entry) in tree.iter_mut().filter(|(path, _)| path.starts_with(DeviceNode::TWINS)) {
+        *entry = host.as_twin(path, entry.clone());
+    }
+    tree
+}
+
+fn own_sockets(host: &Host, kubelet_root: &Path) -> Vec<PathBuf> {
+    let names = host.list(PLUGIN_SOCKETS).unwrap_or_default().into_iter();
+    let own =
+        names.filter(|name| name.starts_with(Offer::SOCKET_PREFIX) && name.ends_with(".sock"));
+    let paths = own.map(|name| Path::new(PLUGIN_SOCKETS).join(name));
+    paths.chain([Offer::driver_socket_in(kubelet_root)]).filter(|it| host.is_socket(it)).collect()
 }
 
 fn text_of(found: &Result<Option<Entry>>) -> Option<&str> {

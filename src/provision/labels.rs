@@ -13,7 +13,7 @@ const MAX_VALUE_LENGTH: usize = 63;
 pub(super) fn of_gpus(shares: &Shares) -> Labels {
     let mut labels = Labels::new();
     for &vendor in Vendor::VARIANTS {
-        let gpus: Vec<_> = shares.healthy_of(vendor).collect();
+        let gpus: Vec<_> = shares.present_of(vendor).collect();
         if !gpus.is_empty() {
             labels.insert(TOTAL.into(), shares.total().to_string());
             let known = PER_VENDOR

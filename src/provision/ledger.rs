@@ -3,16 +3,16 @@
 //! Every later release must open this format: see `docs/files.md`.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::gke::Edit;
-use crate::host::{self, Durability, Host};
+use super::versioned::{self, Unusable};
+use crate::host::{self, Host};
 use crate::model::{Code, Finding};
 
 pub const FILE: &str = "/var/lib/gpushare/state.json";
-const VERSION: u64 = 1;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
@@ -23,44 +23,17 @@ pub struct Ledger {
     pub gke_config: Vec<Edit>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    version: u64,
-    #[serde(flatten)]
-    content: T,
-}
-
 /// The ledger on disk. One that cannot be used is never written over.
 pub type StoredLedger = Result<Option<Ledger>, Finding>;
 
 impl Ledger {
     pub fn load(host: &Host) -> StoredLedger {
-        let unusable = |cause: String, fix: &str| {
+        versioned::load(host, "the ledger", FILE).map_err(|Unusable { cause, fix }| {
             let message = format!(
                 "{cause}; until that is mended, `clean` cannot finish and GKE's file is left alone"
             );
             Code::LedgerUnusable.error(message, fix)
-        };
-        let garbled = |error: serde_json::Error| {
-            let fix = "move it away: the agent then writes it anew from its copy, if it has \
-                 made one in this boot";
-            unusable(format!("the ledger {FILE} is garbled ({error})"), fix)
-        };
-        let content = host.own_file(FILE).map_err(|it| unusable(it.to_string(), &it.fix()))?;
-        let Some(content) = content else { return Ok(None) };
-        let any: Versioned<serde_json::Value> =
-            serde_json::from_slice(&content).map_err(garbled)?;
-        if any.version != VERSION {
-            return Err(unusable(
-                format!(
-                    "the ledger {FILE} has format {}, and this release knows {VERSION}",
-                    any.version
-                ),
-                "use the newer release that wrote it; run its `clean` before going back to this \
-                 one",
-            ));
-        }
-        serde_json::from_value(any.content).map(Some).map_err(garbled)
+        })
     }
 
     /// The finding for a ledger that should be there and is not. `copy` is this boot's.
@@ -79,12 +52,7 @@ impl Ledger {
     }
 
     pub fn save(&self, host: &Host) -> host::Result<()> {
-        let file = Path::new(FILE);
-        let json = serde_json::to_vec_pretty(&Versioned { version: VERSION, content: self });
-        let mut json = json.map_err(|error| host::Error::new("write", file, error.into()))?;
-        json.push(b'\n');
-        host.make_parents(file)?;
-        host.write(file, &json, Durability::Synced)
+        versioned::save(host, FILE, self)
     }
 
     /// True of the host before, during and after the changes that lead from `self` to `next`.

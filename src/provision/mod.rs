@@ -4,18 +4,21 @@
 
 mod aliases;
 mod apply;
+mod cdi;
+pub mod claims;
 mod fanout;
 mod found;
 mod gke;
 mod gke_json;
 pub mod labels;
 mod ledger;
+mod nodes;
 mod nvidia;
 mod plan;
 mod rocm;
+mod versioned;
 
 pub use apply::{Applied, apply, remove_traces, write_failed};
-pub use fanout::LinkNames;
 pub use found::{FILES, Found, own_folders};
 pub use ledger::{Ledger, StoredLedger};
-pub use plan::{Plan, Request};
+pub use plan::{Names, Plan, Request};

@@ -27,9 +27,11 @@ pub fn diff(changes: &[Change]) -> String {
 
 fn describe(change: &Change) -> Vec<String> {
     let heading = |sign, entry: &Entry| match entry {
-        Entry::Folder => format!("{sign} {}/", change.path.display()),
+        Entry::Folder | Entry::PrivateFolder => format!("{sign} {}/", change.path.display()),
         Entry::Link(target) => format!("{sign} {} -> {}", change.path.display(), target.display()),
-        Entry::File(_) | Entry::Other => format!("{sign} {}", change.path.display()),
+        Entry::File(_) | Entry::Twin(_) | Entry::Other => {
+            format!("{sign} {}", change.path.display())
+        }
     };
     let mut lines = match (&change.before, &change.after) {
         (Some(Entry::File(_)), Some(after @ Entry::File(_))) => vec![heading('~', after)],

@@ -48,11 +48,11 @@ fn gpu(allotment: &Allotment, usage: &Usage) -> Value {
         "numa_node": gpu.numa_node,
         "integrated": gpu.integrated,
         "nodes": gpu.nodes.iter().map(|node| node.to_string_lossy()).collect::<Value>(),
-        "healthy": allotment.healthy,
+        "healthy": allotment.trouble().is_none(),
         "shares": allotment.count,
         "advertise": allotment.advertise,
-        "resource": usage.resource(gpu).map(Into::into).or(allotment.resource()),
-        "advertised": usage.advertised(gpu),
+        "resource": usage.resource(gpu).filter(|_| !allotment.advertise.is_own()).map(Into::into).or(allotment.resource()),
+        "advertised": usage.advertised(allotment),
         "holders": usage.holders_of(gpu).map(|all| all.into_iter().map(holder).collect::<Value>()),
     })
 }
@@ -60,7 +60,8 @@ fn gpu(allotment: &Allotment, usage: &Usage) -> Value {
 fn change(change: &Change) -> Value {
     let side = |entry: &Option<Entry>| match entry {
         None => Value::Null,
-        Some(Entry::Folder) => json!({"type": "folder"}),
+        Some(Entry::Folder | Entry::PrivateFolder) => json!({"type": "folder"}),
+        Some(Entry::Twin(_)) => json!({"type": "node"}),
         Some(Entry::Link(target)) => json!({"type": "link", "target": target.to_string_lossy()}),
         Some(Entry::File(bytes)) => {
             json!({"type": "file", "content": String::from_utf8_lossy(bytes)})

@@ -23,9 +23,9 @@ pub fn metrics(snapshot: &Snapshot, counts: Counts) -> String {
     let errors = ConstCounter::new(counts.passes_with_errors);
     registry.register("errors", "Passes that ended with a finding of level error", errors);
     let [healthy, wanted, advertised, in_use, held, findings] = [
-        ("gpu_healthy", "1 while the GPU is there, 0 once it has vanished"),
+        ("gpu_healthy", "0 while the GPU is gone or has a fault"),
         ("shares_wanted", "Shares that the configuration gives the GPU"),
-        ("shares_advertised", "Shares of the GPU that the kubelet lists"),
+        ("shares_advertised", "Shares of the GPU that the kubelet or a ResourceSlice lists"),
         ("shares_in_use", "Shares of the GPU that containers hold"),
         ("share_held", "1 for each share that a container holds"),
         ("findings", "Findings of the last pass"),
@@ -45,9 +45,9 @@ pub fn metrics(snapshot: &Snapshot, counts: Counts) -> String {
             ("model", gpu.model.clone().unwrap_or_default()),
         ];
         for (gauges, value) in [
-            (&healthy, Some(allotment.healthy.into())),
+            (&healthy, Some(allotment.trouble().is_none().into())),
             (&wanted, Some(allotment.count as usize)),
-            (&advertised, usage.advertised(gpu)),
+            (&advertised, usage.advertised(allotment)),
             (&in_use, usage.in_use(gpu)),
         ] {
             if let Some(value) = value {

@@ -6,7 +6,7 @@ use crate::model::{Allotment, Check, Finding, Output, Snapshot, Tally, Usage, Wo
 /// `16 shares on 1 GPU`.
 pub fn headline(snapshot: &Snapshot) -> String {
     let shares = &snapshot.shares;
-    let mut line = match shares.healthy().count() {
+    let mut line = match shares.present().count() {
         0 => "No GPU to share".into(),
         gpus => format!("{} on {}", counted(shares.total(), "share"), counted(gpus, "GPU")),
     };
@@ -20,7 +20,7 @@ pub fn headline(snapshot: &Snapshot) -> String {
 pub fn status(snapshot: &Snapshot) -> String {
     let shares = &snapshot.shares;
     let mut text = headline(snapshot) + ".";
-    if shares.healthy().any(|allotment| allotment.count > 1) {
+    if shares.present().any(|allotment| allotment.count > 1) {
         text += " Shares are counted, not enforced: they isolate neither memory nor faults.";
     }
     text += "\n";
@@ -60,10 +60,13 @@ fn gpu_row(allotment: &Allotment, usage: &Usage) -> [String; 9] {
             gpu.memory_bytes.map_or("?".into(), size)
         },
         allotment.count.to_string(),
-        known(usage.advertised(gpu)),
+        known(usage.advertised(allotment)),
         known(usage.in_use(gpu)),
-        allotment.advertise.to_string(),
-        if allotment.healthy { nodes.join(" ") } else { "UNHEALTHY: the GPU is gone".into() },
+        match allotment.resource().filter(|_| allotment.advertise.is_own()) {
+            Some(resource) => format!("{} as {resource}", allotment.advertise),
+            None => allotment.advertise.to_string(),
+        },
+        allotment.trouble().map_or(nodes.join(" "), |trouble| format!("UNHEALTHY: {trouble}")),
     ]
 }
 
@@ -111,7 +114,14 @@ pub fn work_lines(work: &Work) -> Vec<String> {
 }
 
 fn tell(output: Output, &Tally { added, changed, removed }: &Tally) -> String {
-    let is_one_file = matches!(output, Output::GkeConfig | Output::NvidiaConfig | Output::Labels);
+    let is_one_file = matches!(
+        output,
+        Output::GkeConfig
+            | Output::NvidiaConfig
+            | Output::Labels
+            | Output::CdiSpec
+            | Output::ClaimsSpec
+    );
     let parts = [(added, "added"), (changed, "changed"), (removed, "removed")];
     let parts: Vec<_> =
         parts.iter().filter(|it| it.0 > 0).map(|(n, verb)| format!("{n} {verb}")).collect();

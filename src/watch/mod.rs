@@ -1,6 +1,12 @@
-//! Signals, uevents and inotify, as wake-ups. None says what happened, only "look again".
+//! Signals, uevents, inotify and the kernel's log, as wake-ups.
+//!
+//! They only say "look again", but for a GPU's fault, which no look could find afterwards.
 
+mod backoff;
 mod folders;
+mod kernel_log;
+mod log_line;
+mod lookout;
 mod readiness;
 mod signals;
 mod uevents;
@@ -10,7 +16,16 @@ use std::io;
 
 use tracing::warn;
 
+pub use backoff::Backoff;
+use folders::Folders;
 pub use folders::Interest;
+pub use kernel_log::KernelLog;
+pub use lookout::Lookout;
+
+use crate::host::{self, Host};
+use crate::model::Incident;
+
+const WEDGED: &str = "the driver declared it wedged";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Wake {
@@ -24,13 +39,19 @@ pub enum Wake {
 pub struct Watcher {
     signals: signals::Signals,
     uevents: Option<uevents::Uevents>,
-    folders: Option<folders::Folders>,
+    folders: Option<Folders>,
+    kernel_log: Option<KernelLog>,
 }
 
 impl Watcher {
     /// Hears only signals, until [`Watcher::watch_host`].
     pub fn new() -> io::Result<Self> {
-        Ok(Self { signals: signals::Signals::new()?, uevents: None, folders: None })
+        Ok(Self {
+            signals: signals::Signals::new()?,
+            uevents: None,
+            folders: None,
+            kernel_log: None,
+        })
     }
 
     /// A source that fails costs only speed, since the resync sees everything.
@@ -38,7 +59,7 @@ impl Watcher {
         let slow =
             |source, error| warn!("cannot listen to {source}, so changes show late: {error}");
         self.uevents = uevents::Uevents::new().map_err(|error| slow("uevents", error)).ok();
-        self.folders = folders::Folders::new().map_err(|error| slow("inotify", error)).ok();
+        self.folders = Folders::new().map_err(|error| slow("inotify", error)).ok();
     }
 
     /// Call before each look at the host, so that no change falls between the two.
@@ -48,14 +69,31 @@ impl Watcher {
         }
     }
 
+    /// All since the last call, and why the kernel's log cannot be read if it cannot.
+    pub fn incidents(&mut self, host: &Host) -> (Vec<Incident>, Option<host::Error>) {
+        let mut failure = None;
+        if self.kernel_log.as_ref().is_none_or(KernelLog::was_deleted) {
+            self.kernel_log = KernelLog::open(host).map_err(|it| failure = Some(it)).ok().flatten();
+        }
+        let mut incidents = self.kernel_log.as_mut().map(KernelLog::incidents).unwrap_or_default();
+        incidents.extend(self.uevents.iter_mut().flat_map(|uevents| uevents.unheard.drain(..)));
+        (incidents, failure)
+    }
+
+    /// Has the next call of [`Watcher::incidents`] start with the log's oldest record.
+    pub fn rewind(&mut self) {
+        self.kernel_log = None;
+    }
+
     /// Safe to cancel.
     pub async fn next(&mut self) -> Wake {
-        let Self { signals, uevents, folders } = self;
+        let Self { signals, uevents, folders, kernel_log } = self;
         tokio::select! {
             biased;
             wake = signals.next() => wake,
             wake = or_never(uevents.as_mut().map(uevents::Uevents::next)) => wake,
-            wake = or_never(folders.as_mut().map(folders::Folders::next)) => wake,
+            wake = or_never(folders.as_mut().map(Folders::next)) => wake,
+            wake = or_never(kernel_log.as_mut().map(KernelLog::next)) => wake,
         }
     }
 }

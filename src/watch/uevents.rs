@@ -11,6 +11,7 @@ use tracing::info;
 use super::Wake;
 use super::readiness::Readiness;
 use crate::model::text::printable;
+use crate::model::{Incident, Subject};
 
 /// So that a storm of events neither starves the loop nor floods the log.
 const EVENTS_PER_TURN: usize = 1024;
@@ -21,6 +22,7 @@ pub struct Uevents {
     socket: udev::MonitorSocket,
     readiness: Readiness,
     log: Log,
+    pub unheard: Vec<Incident>,
 }
 
 impl Uevents {
@@ -28,7 +30,12 @@ impl Uevents {
         // No filter is set: with one, a filtered event could not be told from an overflow.
         let socket = udev::MonitorBuilder::new_kernel()?.listen()?;
         let readiness = Readiness::of(&socket)?;
-        Ok(Self { socket, readiness, log: Log { since: Instant::now(), count: 0 } })
+        Ok(Self {
+            socket,
+            readiness,
+            log: Log { since: Instant::now(), count: 0 },
+            unheard: Vec::new(),
+        })
     }
 
     pub async fn next(&mut self) -> Wake {
@@ -40,7 +47,10 @@ impl Uevents {
             for _ in (0..EVENTS_PER_TURN).take_while(|_| has_more(&self.socket)) {
                 match self.socket.iter().next() {
                     Some(event) if !concerns_gpus(&event) => continue,
-                    Some(event) => self.log.event(&event),
+                    Some(event) => {
+                        self.log.event(&event);
+                        self.unheard.extend(wedge(&event));
+                    }
                     // An overflow: anything may have been lost.
                     None => {}
                 }
@@ -71,6 +81,17 @@ fn concerns_gpus(event: &udev::Event) -> bool {
         }
         _ => false,
     }
+}
+
+/// `WEDGED` lists the ways to recover. `none` means that the driver has done so by itself.
+fn wedge(event: &udev::Event) -> Option<Incident> {
+    event.property_value("WEDGED").filter(|recovery| *recovery != "none")?;
+    let pci = event.devpath().to_str()?.rsplit('/').find_map(|name| name.parse().ok())?;
+    Some(Incident {
+        subject: Subject::Device(pci),
+        fault: Some(super::WEDGED.into()),
+        record: None,
+    })
 }
 
 struct Log {

@@ -19,7 +19,10 @@ fn a_bad_file_exits_78_with_file_line_and_fix_and_changes_nothing() {
         ("shares = 2\nshare_memory = '1GiB'", 2, "keep one of the two"),
         ("share_memory = 24", 1, "no unit"),
         ("advertise = stock", 1, "double quotes"),
-        ("advertise = 'builtin'", 1, "use \"stock\" or \"links\""),
+        ("advertise = 'mps'", 1, "\"builtin\" or \"dra\""),
+        ("placement = 'tight'", 1, "\"spread\" or \"pack\""),
+        ("resource = 'amd.com/gpu'", 1, "belongs in a [[gpu]] rule"),
+        ("[[gpu]]\nresource = 'gpu'", 2, "such as \"amd.com/gpu\""),
         ("force = 'yes'", 1, "true or false"),
         ("ignore = true", 1, "it belongs in a [[gpu]] rule"),
         ("[gpu]\nshares = 2", 1, "[[gpu]]"),
@@ -47,7 +50,7 @@ fn a_bad_file_exits_78_with_file_line_and_fix_and_changes_nothing() {
 fn a_bad_flag_or_variable_is_named() {
     let host = Host::with(&[&t4()]);
     host.exits(78, "--once --shares 0").finds("bad-config", &["--shares: "]);
-    host.exits(78, "--once --advertise dra").finds("bad-config", &["--advertise: "]);
+    host.exits(78, "--once --advertise mps").finds("bad-config", &["--advertise: "]);
     host.exits(78, "--once --config /no/such.toml").finds("bad-config", &["/no/such.toml: "]);
     let mut command = host.command("--once");
     command.env("GPUSHARE_SHARES", "-1");

@@ -10,18 +10,24 @@
 mod hosts;
 mod support;
 
+mod allocation;
+mod builtin;
+mod cdi;
 mod commands;
 mod config;
 mod crashes;
 mod discovery;
 mod doctor;
+mod dra;
 mod gke;
+mod health;
 mod holders;
 mod links;
 mod metrics;
 mod node_labels;
 mod nvml;
 mod outputs;
+mod placement;
 mod plugins;
 mod pods;
 mod properties;

@@ -34,11 +34,12 @@ pub fn uninstall() {
 }
 
 fn assert_clean() {
-    let files = "find /dev /run/{gpushare,cdi} /var/lib/{gpushare,kubelet/device-plugins} \
+    let files = "find /dev /run/{gpushare,cdi} /var/lib/{gpushare,kubelet/{device-plugins,plugins_registry}} \
                  /etc/kubernetes ! -type d -path '*gpushare*'; find /dev -name 'gpushare*'";
     assert_eq!([sh(LINKS), sh(files)], ["0", ""]);
     let kinds = "all,configmaps,serviceaccounts,roles,rolebindings,clusterroles,\
-                 clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings";
+                 clusterrolebindings,deviceclasses,resourceslices,\
+                 validatingadmissionpolicies,validatingadmissionpolicybindings";
     gives(&format!("kubectl get {kinds} -A -o name | grep gpushare || true"), "");
 }
 
@@ -58,6 +59,12 @@ fn label(name: &str) -> String {
 fn agents_pod() -> String {
     let fields = "{.items[*].metadata.name} {.items[*].status.containerStatuses[0].restartCount}";
     sh(&format!("{KUBECTL} get pods {AGENTS} -o 'jsonpath={fields}'"))
+}
+
+pub fn kubectl_as_the_agent() -> String {
+    let pod = format!("$({KUBECTL} get pods {AGENTS} -o 'jsonpath={{.items[0].metadata.name}}')");
+    let bound = format!("--bound-object-kind Pod --bound-object-name {pod}");
+    format!("kubectl --token {}", sh(&format!("{KUBECTL} create token gpushare-agent {bound}")))
 }
 
 fn life_cycle() {
@@ -86,7 +93,7 @@ fn life_cycle() {
     let doctor =
         format!("{KUBECTL} exec daemonset/gpushare-agent -- gpushare-agent doctor || true");
     assert!(sh(&doctor).contains("compared with the Node's"), "{}", sh(&doctor));
-    may_change_only_its_own_labels(pod.split(' ').next().unwrap());
+    may_change_only_its_own_labels();
 
     let stamps = sh(LINK_STAMPS);
     sh("ctr images tag localhost/gpushare-agent:{dev,next}");
@@ -98,14 +105,12 @@ fn life_cycle() {
     assert_eq!(sh(OUR_LABELS), r#"{"gpushare.io/enabled":"yes"}"#);
 }
 
-fn may_change_only_its_own_labels(pod: &str) {
+fn may_change_only_its_own_labels() {
     sh(
         "kubectl create -f - <<<'{\"apiVersion\":\"v1\",\"kind\":\"Node\",\"metadata\":{\"name\":\"other\"},\
         \"spec\":{\"unschedulable\":true}}'",
     );
-    let bound = format!("--bound-object-kind Pod --bound-object-name {pod}");
-    let token = sh(&format!("{KUBECTL} create token gpushare-agent {bound}"));
-    let agent = format!("kubectl --token {token}");
+    let agent = kubectl_as_the_agent();
     sh(&format!("{agent} label node rig gpushare.io/amd.count=1"));
     fails(&format!("{agent} label node other gpushare.io/shares=1"), "only its own Node");
     for change in ["label node rig a=b", "label node rig kubernetes.io/os-", "cordon rig"] {

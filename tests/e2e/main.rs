@@ -13,9 +13,12 @@
 #[path = "../hosts/mod.rs"]
 mod hosts;
 
+mod builtin;
 mod chart;
+mod dra;
 mod graft;
 mod packages;
+mod pods;
 mod shell;
 mod stock;
 
@@ -41,6 +44,10 @@ pub struct Scenario {
 impl Scenario {
     const fn on_node(name: &'static str, run: fn()) -> Self {
         Self { name, gates: Some(""), run }
+    }
+
+    const fn with_gates(self, gates: &'static str) -> Self {
+        Self { gates: Some(gates), ..self }
     }
 
     const fn plain(name: &'static str, run: fn()) -> Self {
@@ -77,7 +84,8 @@ impl Scenario {
 }
 
 fn main() -> ExitCode {
-    let mut all = [packages::ALL, chart::ALL, stock::ALL].into_iter().flatten();
+    let mut all =
+        [dra::ALL, builtin::ALL, packages::ALL, chart::ALL, stock::ALL].into_iter().flatten();
     let has_passed = match env::args().nth(1).unwrap_or_default().as_str() {
         stock::plugin::ARGUMENT => stock::plugin::serve(),
         INSIDE => all.find(|it| env::args().any(|name| name == it.name)).unwrap().run_inside(),

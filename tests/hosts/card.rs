@@ -66,6 +66,19 @@ impl Card {
         Self { class: 0x120000, numa_node: 0, memory, partitions, graphics_version: 90402, ..card }
     }
 
+    /// Eight MI300X. With 8 partitions, the last has one less, as on the host that this follows.
+    pub fn eight_mi300x(partitions: u32) -> Vec<Self> {
+        let card = |n: u32| {
+            let card = Self::mi300x(&format!("0000:{n}5:00.0"), n * partitions, partitions);
+            Self {
+                numa_node: n as i32 / 4,
+                partitions: partitions - u32::from(n == 7 && partitions == 8),
+                ..card
+            }
+        };
+        (0..8).map(card).collect()
+    }
+
     pub fn intel(pci: &str, minor: u32) -> Self {
         Self::new(pci, (0x8086, 0x56a0), "i915", "", minor)
     }

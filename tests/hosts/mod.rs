@@ -31,6 +31,16 @@ impl Host {
         host
     }
 
+    pub fn with_all(cards: &[Card]) -> Self {
+        Self::with(&cards.iter().collect::<Vec<_>>())
+    }
+
+    /// What a reboot takes away, before the drivers load again.
+    pub fn reboot(&self) {
+        ["/dev", "/run", "/sys", "/proc/driver"].iter().for_each(|folder| self.remove(folder));
+        ["/dev", "/sys/bus/pci/devices"].iter().for_each(|folder| self.folder(folder));
+    }
+
     /// A host without cards, in a new folder under `parent`.
     pub fn inside(parent: &Path) -> Self {
         let host = Self::at(TempDir::with_prefix_in("gpushare-", parent).unwrap());
@@ -53,13 +63,17 @@ impl Host {
         Self { has_real_nodes: true, ..self }
     }
 
-    /// Nodes of GPUs with neighbouring `minor`s get different numbers.
+    /// Those of /dev/zero, full, random and urandom in turn, so that neighbouring GPUs differ.
+    pub fn node_minor(minor: u32) -> u64 {
+        [5, 7, 8, 9].into_iter().cycle().nth(minor as usize).unwrap()
+    }
+
     pub fn make_node(&self, path: &str, minor: u32) {
         const RENDER_GROUP: u32 = 105;
         if !self.has_real_nodes {
             return self.write(path, "");
         }
-        let (place, numbers) = (self.place(path), makedev(1, [5, 7, 8, 9][minor as usize % 4]));
+        let (place, numbers) = (self.place(path), makedev(1, Self::node_minor(minor)));
         mknod(&place, SFlag::S_IFCHR, Mode::empty(), numbers).unwrap();
         chown(&place, None, Some(RENDER_GROUP)).unwrap();
         let mode = if path.starts_with("/dev/nvidia") { 0o666 } else { 0o660 };

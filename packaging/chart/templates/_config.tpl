@@ -9,6 +9,7 @@ data:
   config.toml: |
     shares = {{ required "set `shares`, the number of containers that may use each GPU: --set shares=4" $values.shares | int }}
     advertise = {{ toJson $values.advertise }}
+    monitor = {{ $values.monitor }}
     node_labels = {{ $values.nodeLabels }}
     kubelet_root = {{ toJson $values.kubeletRoot }}
     metrics_listen = ":{{ $values.port }}"

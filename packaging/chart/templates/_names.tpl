@@ -6,6 +6,11 @@
 {{- $name | trunc 52 | trimSuffix "-" -}}
 {{- end }}
 
+{{/* It takes the values, and is empty for no. */}}
+{{- define "gpushare.hasDra" -}}
+{{ if or .dra (eq .advertise "dra") }}yes{{ end }}
+{{- end }}
+
 {{- define "gpushare.selector" -}}
 app.kubernetes.io/name: {{ .root.Chart.Name }}
 app.kubernetes.io/instance: {{ .name }}

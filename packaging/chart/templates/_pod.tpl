@@ -3,12 +3,17 @@
 - {name: sys, path: /sys, readOnly: true, why: to find the GPUs}
 - {name: proc, path: /proc, readOnly: true, why: "for NVIDIA's driver files, and the stock plugins' processes"}
 - {name: usr, path: /usr, readOnly: true, why: for NVML and pci.ids}
-- {name: dev, path: /dev, why: for the links}
+- {name: dev, path: /dev, why: "for the links, the open twins and the kernel's log"}
 - {name: run, path: /run/gpushare, create: true, why: for the lock and this boot's memory}
+- {name: cdi, path: /run/cdi, create: true, why: for the CDI specs}
+- {name: etc-cdi, path: /etc/cdi, readOnly: true, create: true, why: for the CDI spec of NVIDIA's toolkit}
 - {name: state, path: /var/lib/gpushare, create: true, why: for the ledger and the stock plugins' inputs}
 - {name: features, path: /etc/kubernetes/node-feature-discovery/features.d, create: true, why: for the labels file}
 - {name: device-plugins, path: /var/lib/kubelet/device-plugins, why: for the plugins' sockets}
 - {name: pod-resources, path: {{ printf "%s/pod-resources" .kubeletRoot | clean | quote }}, readOnly: true, why: to ask who holds a share}
+{{- if include "gpushare.hasDra" . }}
+- {name: plugins-registry, path: {{ printf "%s/plugins_registry" .kubeletRoot | clean | quote }}, why: for the DRA driver's socket}
+{{- end }}
 {{- if .nvidiaDriverContainer }}
 - {name: nvidia-driver, path: /run/nvidia, readOnly: true, create: true, follow: true, why: for a driver container's nodes and NVML}
 {{- end }}

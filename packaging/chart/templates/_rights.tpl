@@ -4,14 +4,24 @@
 apiVersion: v1
 kind: ServiceAccount
 {{ include "gpushare.metadata" . }}
-{{- if $values.nodeLabels }}
+{{- $hasDra := include "gpushare.hasDra" $values }}
+{{- if or $values.nodeLabels $hasDra }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "gpushare.clusterMetadata" . }}
 rules:
+  {{- if $values.nodeLabels }}
   # For the labels.
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  {{- end }}
+  {{- if $hasDra }}
+  # To publish the GPUs, as the Node's own.
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, create, update, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  # To learn which GPU a pod's claim has got.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  {{- end }}
 {{ include "gpushare.binding" (merge (dict "kind" "ClusterRole" "clusterWide" true) .) }}
 {{- if semverCompare ">=1.30.0-0" .root.Capabilities.KubeVersion.Version }}
 {{ include "gpushare.ownNodeOnly" . }}
@@ -30,7 +40,7 @@ subjects: [{kind: ServiceAccount, name: {{ .name }}, namespace: {{ .root.Release
 
 {{- define "gpushare.ownNodeOnly" -}}
 ---
-# A role cannot say "only its own Node, and only its own labels". This does.
+# A role cannot say "only its own Node, its own labels and its own slices". This does.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 {{ include "gpushare.clusterMetadata" . }}
@@ -39,18 +49,25 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], resources: [resourceslices], operations: [CREATE, UPDATE, DELETE]}
   matchConditions:
     - name: by-the-agent
       expression: request.userInfo.username == "system:serviceaccount:{{ .root.Release.Namespace }}:{{ .name }}"
   variables:
     - name: node
       expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
+    - name: isSlice
+      expression: request.resource.resource == "resourceslices"
   validations:
+    - message: gpushare-agent may change only its own slices
+      expression: >-
+        !variables.isSlice || [dyn(object), dyn(oldObject)].all(slice, slice == null
+        || (slice.spec.driver == "gpushare.io" && slice.spec.?nodeName == optional.of(variables.node)))
     - message: gpushare-agent may change only its own Node
-      expression: object.metadata.name == variables.node
+      expression: variables.isSlice || object.metadata.name == variables.node
     - message: gpushare-agent may change only its own labels
       expression: >-
-        object.spec == oldObject.spec
+        variables.isSlice || object.spec == oldObject.spec
         && object.metadata.?annotations == oldObject.metadata.?annotations
         && object.metadata.?finalizers == oldObject.metadata.?finalizers
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences

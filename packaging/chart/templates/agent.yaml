@@ -2,6 +2,7 @@
 {{ include "gpushare.configMap" $agent }}
 {{ include "gpushare.quota" $agent }}
 {{ include "gpushare.rights" $agent }}
+{{ include "gpushare.deviceClasses" $agent }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -18,7 +19,7 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      automountServiceAccountToken: {{ .Values.nodeLabels }}
+      automountServiceAccountToken: {{ not (empty (or .Values.nodeLabels (include "gpushare.hasDra" .Values))) }}
       {{- include "gpushare.nodePod" $agent | nindent 6 }}
       containers:
         - name: agent

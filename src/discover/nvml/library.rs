@@ -4,11 +4,10 @@ use std::env::consts::ARCH;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::discover::nvidia::DRIVER_CONTAINER_ROOT;
+use crate::discover::nvidia::{DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT};
 use crate::host::Host;
 
 const NAME: &str = "libnvidia-ml.so.1";
-const GKE_DRIVER_ROOT: &str = "/home/kubernetes/bin/nvidia";
 /// How a 64-bit shared object begins.
 const ELF64: [u8; 5] = *b"\x7fELF\x02";
 

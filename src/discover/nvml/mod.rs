@@ -13,6 +13,7 @@ pub use child::answer;
 pub use probe::{Outcome, Probe};
 
 use super::Recall;
+use super::health::Fault;
 use super::nvidia::find_node;
 use super::recall::Binding;
 use crate::host::Host;
@@ -38,14 +39,17 @@ pub enum State {
     Failed(String),
 }
 
-/// The bound GPUs that NVML has not answered for.
+/// The bound GPUs that NVML has not answered for, or whose fault is due for a probe.
 fn unanswered<'a>(inventory: &Inventory, recall: &'a Recall) -> Vec<(PciAddress, &'a Binding)> {
     let usable = inventory.gpus.iter().map(|gpu| (gpu.id.pci, Some(gpu.vendor)));
     usable
         .chain(nodeless(inventory).map(|gpu| (gpu.pci, gpu.vendor)))
         .filter(|(_, vendor)| *vendor == Some(Vendor::Nvidia))
         .filter_map(|(pci, _)| Some((pci, recall.bindings.get(&pci)?)))
-        .filter(|(_, binding)| binding.stamps.is_some() && binding.nvml_state != State::Answered)
+        .filter(|(_, binding)| binding.stamps.is_some())
+        .filter(|(_, it)| {
+            it.nvml_state != State::Answered || it.fault.as_ref().is_some_and(Fault::has_cooled)
+        })
         .collect()
 }
 
@@ -109,6 +113,7 @@ impl Recall {
                 (Some(binding), Ok(answer)) => {
                     binding.nvml = Some(answer);
                     binding.nvml_state = State::Answered;
+                    binding.fault.take_if(|fault| fault.has_cooled());
                 }
                 (Some(binding), Err(cause)) => binding.nvml_state = State::Failed(cause),
                 (None, _) => {}

@@ -6,10 +6,12 @@ use super::Seen;
 use crate::model::text::listed;
 use crate::model::{Code, ComputeMode, Evidence, Finding, Snapshot, Vendor};
 
+pub const TROUBLES: [Code; 3] = [Code::ComputeMode, Code::NvidiaIncomplete, Code::RenderGroup];
+
 pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
     let mut findings = Vec::from_iter(guarded_nodes(evidence));
     let mut unknown = Vec::new();
-    for allotment in snapshot.shares.healthy_of(Vendor::Nvidia) {
+    for allotment in snapshot.shares.present_of(Vendor::Nvidia) {
         let gpu = &allotment.gpu;
         let (mode, who) = match gpu.compute_mode {
             Some(mode @ ComputeMode::Exclusive) if allotment.count > 1 => {
@@ -29,7 +31,7 @@ pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
     }
     findings.into_iter().for_each(|finding| snapshot.add(finding));
     if unknown.is_empty() {
-        let nvidia = snapshot.shares.healthy_of(Vendor::Nvidia).next();
+        let nvidia = snapshot.shares.present_of(Vendor::Nvidia).next();
         let more = nvidia.map_or("", |_| ", and the compute mode");
         return Seen::Fine(format!("read who may open the nodes{more}"));
     }
@@ -47,7 +49,9 @@ fn guarded_nodes(Evidence { guarded_nodes, .. }: &Evidence) -> Option<Finding> {
         _ if guarded_nodes.is_empty() => return None,
         Some(groups) => (
             format!("without the host's group {}", listed(&groups)),
-            format!("give such a pod `securityContext: {{supplementalGroups: {groups:?}}}`"),
+            format!(
+                "give such a pod `securityContext: {{supplementalGroups: {groups:?}}}`, or use `builtin`"
+            ),
         ),
         None => (
             "in any group".into(),

@@ -4,10 +4,15 @@ use std::collections::BTreeMap;
 
 use super::Seen;
 use crate::model::text::listed;
-use crate::model::{Code, Evidence, Finding, Level, Snapshot, Vendor};
+use crate::model::{Advertise, Code, Evidence, Finding, Level, Snapshot, Vendor};
 
 /// What can make the two differ, from the start of the chain to its end.
-const CAUSES: [Code; 14] = [
+const CAUSES: [Code; 19] = [
+    Code::GpuFault,
+    Code::AgentNeeded,
+    Code::NotRegistered,
+    Code::SlicesNotPublished,
+    Code::DraUnshared,
     Code::WaitingForPods,
     Code::GkeConfigInvalid,
     Code::GkeConfigForeign,
@@ -27,10 +32,16 @@ const CAUSES: [Code; 14] = [
 pub(super) fn step(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
     advertised_differs(snapshot, Level::Error).into_iter().for_each(|it| snapshot.add(it));
     let Snapshot { shares, usage, .. } = snapshot;
-    let advertised: Option<usize> = shares.healthy().map(|it| usage.advertised(&it.gpu)).sum();
+    let advertised: Option<usize> = shares.present().map(|it| usage.advertised(it)).sum();
     let (why, fix) = match advertised {
         Some(count) => {
             return Seen::Fine(format!("shares listed: {count}, wanted: {}", shares.total()));
+        }
+        None if usage.published.is_none() && shares.present_in(Advertise::Dra).next().is_some() => {
+            (
+                "the API server did not say which ResourceSlices it holds",
+                "run `doctor` in the agent's pod, or with its KUBECONFIG",
+            )
         }
         None if !usage.is_current => (
             "its pod-resources API does not answer",
@@ -47,11 +58,16 @@ pub(super) fn step(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
 /// One finding for all GPUs with the same two numbers, with the likeliest cause.
 pub fn advertised_differs(snapshot: &Snapshot, level: Level) -> Vec<Finding> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for allotment in snapshot.shares.healthy() {
-        let advertised = snapshot.usage.advertised(&allotment.gpu);
+    for allotment in snapshot.shares.present() {
+        let advertised = snapshot.usage.advertised(allotment);
         if let Some(advertised) = advertised.filter(|count| *count != allotment.count as usize) {
             groups
-                .entry((allotment.count, advertised, allotment.gpu.vendor == Vendor::Intel))
+                .entry((
+                    allotment.count,
+                    advertised,
+                    allotment.gpu.vendor == Vendor::Intel
+                        && allotment.advertise == Advertise::Stock,
+                ))
                 .or_default()
                 .push(allotment.gpu.id);
         }

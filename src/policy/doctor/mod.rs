@@ -29,17 +29,18 @@ enum Stage {
 
 /// Each step, with the stage that it needs and the findings that count against it.
 const STEPS: [(&str, Stage, Step, &[Code]); 8] = [
-    ("PCI devices", Stage::Absent, pci, &[Code::ReadFailed, Code::GpuVanished]),
+    ("PCI devices", Stage::Absent, pci, &[Code::ReadFailed, Code::GpuVanished, Code::GpuFault]),
     ("drivers", Stage::OnTheBus, drivers, &[]),
     ("device nodes", Stage::OnTheBus, nodes, &[Code::NodeHidden]),
     ("aliases and inputs", Stage::Usable, outputs, &OUTPUT_TROUBLES),
     ("plugin", Stage::Usable, plugins::step, &plugins::TROUBLES),
     ("kubelet", Stage::Usable, counts::step, &[Code::AdvertisedDiffers]),
     ("labels", Stage::Usable, labels::step, &labels::TROUBLES),
-    ("containers", Stage::Usable, containers::step, &[Code::ComputeMode, Code::RenderGroup]),
+    ("containers", Stage::Usable, containers::step, &containers::TROUBLES),
 ];
 
-const OUTPUT_TROUBLES: [Code; 8] = [
+const OUTPUT_TROUBLES: [Code; 9] = [
+    Code::ClaimsUnusable,
     Code::ForeignFile,
     Code::GkeConfigForeign,
     Code::GkeConfigInvalid,
@@ -61,7 +62,7 @@ pub fn diagnose(snapshot: &mut Snapshot, evidence: &Evidence) -> Vec<Check> {
             "kubectl patch daemonset NAME -p '{\"spec\":{\"template\":{\"spec\":{\"hostPID\":true}}}}'",
         ));
     }
-    let furthest = match (snapshot.shares.healthy().count(), snapshot.shares.pending().count()) {
+    let furthest = match (snapshot.shares.present().count(), snapshot.shares.pending().count()) {
         (0, 0) => Stage::Absent,
         (0, _) => Stage::OnTheBus,
         _ => Stage::Usable,
@@ -103,7 +104,7 @@ pub fn diagnose(snapshot: &mut Snapshot, evidence: &Evidence) -> Vec<Check> {
 
 fn pci(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
     let shares = &snapshot.shares;
-    let (pending, gpus) = (shares.pending().count(), shares.healthy().count());
+    let (pending, gpus) = (shares.pending().count(), shares.present().count());
     let others = counted(shares.skipped.len() - pending, "device");
     Seen::Fine(format!("{} to share, {others} passed over", counted(gpus + pending, "GPU")))
 }
@@ -120,7 +121,7 @@ fn drivers(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
 }
 
 fn nodes(snapshot: &mut Snapshot, _: &Evidence) -> Seen {
-    let nodes = snapshot.shares.healthy().flat_map(|allotment| &allotment.gpu.nodes);
+    let nodes = snapshot.shares.present().flat_map(|allotment| &allotment.gpu.nodes);
     match (awaiting(snapshot, SkipReason::NoDeviceNode), listed(nodes.map(|it| it.display()))) {
         (gpus, _) if !gpus.is_empty() => {
             Seen::Lacking(format!("none for {gpus}; see {}", Code::GpuNotReady))

@@ -6,7 +6,11 @@ use super::{Seen, USE_HOST_PID};
 use crate::model::text::listed;
 use crate::model::{Advertise, Code, Evidence, Finding, Plugins, Snapshot, StockPlugin, Vendor};
 
-pub const TROUBLES: [Code; 8] = [
+pub const TROUBLES: [Code; 12] = [
+    Code::AgentNeeded,
+    Code::DraUnshared,
+    Code::NotRegistered,
+    Code::SlicesNotPublished,
     Code::IgnoredGpuOffered,
     Code::IntelCountDiffers,
     Code::LinksUnusable,
@@ -25,9 +29,9 @@ pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
         .chain(findings.into_iter().flatten())
         .for_each(|it| snapshot.add(it));
 
-    let has = |vendor| snapshot.shares.healthy_of(vendor).next().is_some();
+    let has = |vendor| snapshot.shares.present_of(vendor).next().is_some();
     let stock: Vec<_> = plugins.running.iter().filter(|it| has(it.plugin.vendor())).collect();
-    let generic = plugins.claims.iter().filter(|claim| claim.plugin.is_none());
+    let generic = plugins.listening.iter().filter(|socket| socket.plugin.is_none());
     let generic: Vec<_> =
         generic.map(|it| format!("generic-device-plugin for {}", it.resource)).collect();
     if let Some(process) = stock.iter().find(|process| process.reads_input.is_none()) {
@@ -36,8 +40,12 @@ pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
     }
     let is_served =
         |vendor| stock.iter().any(|it| it.plugin.vendor() == vendor) || !generic.is_empty();
-    let names = listed(stock.iter().map(|it| it.plugin.to_string()).chain(generic.iter().cloned()));
-    match snapshot.shares.healthy().find(|allotment| !is_served(allotment.gpu.vendor)) {
+    let own = snapshot.shares.present().any(|allotment| allotment.advertise.is_own());
+    let own = (own && !snapshot.has(Code::AgentNeeded)).then(|| "the agent itself".into());
+    let names = stock.iter().map(|it| it.plugin.to_string()).chain(generic.iter().cloned());
+    let names = listed(names.chain(own));
+    match snapshot.shares.present().find(|it| !it.advertise.is_own() && !is_served(it.gpu.vendor)) {
+        _ if snapshot.has(Code::AgentNeeded) => Seen::Lacking("the agent is not running".into()),
         None => Seen::Fine(format!("running: {names}")),
         Some(_) if snapshot.has(Code::NoPlugin) => Seen::Lacking("one is missing".into()),
         Some(allotment) => Seen::Unknown {
@@ -50,20 +58,20 @@ pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
 /// The kubelet keeps the later of two such plugins, and says nothing.
 fn conflicts(plugins: &Plugins) -> Vec<Finding> {
     let mut rivals: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
-    for claim in &plugins.claims {
-        let name = claim.plugin.map_or("generic-device-plugin".into(), |it| it.to_string());
+    for socket in &plugins.listening {
+        let name = socket.plugin.map_or("generic-device-plugin".into(), |it| it.to_string());
         let place =
-            if claim.pid == 0 { claim.socket.clone() } else { format!("pid {}", claim.pid) };
-        rivals.entry(&claim.resource).or_default().insert(format!("{name} ({place})"));
+            if socket.pid == 0 { socket.name.clone() } else { format!("pid {}", socket.pid) };
+        rivals.entry(&socket.resource).or_default().insert(format!("{name} ({place})"));
     }
     // A second process of one plugin takes over the socket's name, and the first runs on without.
     for (process, id) in plugins.running.iter().filter_map(|it| Some((it, it.id?))) {
-        let twin = plugins.claims.iter().find(|claim| claim.plugin == Some(process.plugin));
+        let twin = plugins.listening.iter().find(|socket| socket.plugin == Some(process.plugin));
         let is_named_like_others =
             process.plugin == StockPlugin::Rocm && process.reads_input != Some(true);
         if let Some(twin) = twin
             && !is_named_like_others
-            && plugins.claims.iter().all(|claim| claim.pid != id.pid && claim.pid != 0)
+            && plugins.listening.iter().all(|socket| socket.pid != id.pid && socket.pid != 0)
         {
             let rival = format!("{} (pid {})", process.plugin, id.pid);
             rivals.entry(&twin.resource).or_default().insert(rival);
@@ -84,7 +92,7 @@ fn conflicts(plugins: &Plugins) -> Vec<Finding> {
 
 fn intel_count(snapshot: &Snapshot, plugins: &Plugins) -> Option<Finding> {
     let stock =
-        snapshot.shares.healthy_of(Vendor::Intel).filter(|it| it.advertise == Advertise::Stock);
+        snapshot.shares.present_of(Vendor::Intel).filter(|it| it.advertise == Advertise::Stock);
     let wanted = stock.map(|allotment| allotment.count).min()?;
     let set =
         plugins.running.iter().filter_map(|it| it.own_count).find(|count| *count != wanted)?;
@@ -102,7 +110,7 @@ fn intel_count(snapshot: &Snapshot, plugins: &Plugins) -> Option<Finding> {
 /// Nothing tells GKE's old plugin from its new one but what the kubelet lists.
 fn unusable_links(snapshot: &Snapshot, evidence: &Evidence) -> Option<Finding> {
     let runs = |plugin| evidence.plugins.runs(plugin);
-    let mut nvidia = snapshot.shares.healthy_of(Vendor::Nvidia);
+    let mut nvidia = snapshot.shares.present_of(Vendor::Nvidia);
     let relies_on_links = nvidia.any(|it| it.advertise == Advertise::Links && it.count > 1);
     let offered = snapshot.usage.offered.as_ref().filter(|offered| !offered.is_empty());
     let lists_links = offered.map(|offered| offered.iter().any(|device| device.link.is_some()));

@@ -1,10 +1,10 @@
-//! Planning the aliases and the /dev/nvidiaN links.
+//! Planning all in /dev.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::gke::GkeState;
 use super::{Planner, diff};
-use crate::model::{Advertise, Allotment, Code, Holder, Output, ShareId, Tree, Vendor};
+use crate::model::{Advertise, Allotment, Code, DeviceNode, Holder, Output, ShareId, Vendor};
 use crate::provision::aliases;
 use crate::provision::fanout::{self, Dev, Occupants};
 
@@ -18,9 +18,9 @@ impl Planner<'_> {
         let dev = Dev { occupants, reserved: &self.request.inventory.nvidia_minors };
         let held = self.holders.iter().filter_map(|holder| holder.device.link).collect();
         Some(dev.adopt(
-            self.request.shares.healthy_of(Vendor::Nvidia),
+            self.request.shares.present_of(Vendor::Nvidia),
             &held,
-            &self.plan.link_names,
+            &self.plan.names.link_names,
         ))
     }
 
@@ -29,18 +29,24 @@ impl Planner<'_> {
         let gpus = &self.request.inventory.gpus;
         let mut links = Vec::new();
         let mut shares: BTreeSet<_> =
-            self.request.shares.healthy().flat_map(Allotment::share_ids).collect();
+            self.request.shares.present().flat_map(Allotment::share_ids).collect();
         self.keep_held_shares(&mut shares);
         if let (Some(dev), Ok(standing)) = (dev, &self.found.nvidia_names) {
             let wanted = self.links(dev, gke);
             shares.extend(wanted.values());
             links = diff(Output::FanOut, &dev.replaceable(standing), &fanout::tree(&wanted, gpus));
         }
+        links.extend(self.char_links());
         self.plan.changes.extend(links.extract_if(.., |change| change.after.is_none()));
         if let Some(standing) = self.readable(Output::Aliases, &self.found.aliases) {
             let keep_folders = !self.request.cleaning && !standing.is_empty();
-            let wanted: Tree = aliases::tree(&shares, gpus, keep_folders);
-            self.plan.changes.extend(diff(Output::Aliases, standing, &wanted));
+            let mut wanted = aliases::tree(&shares, gpus, keep_folders);
+            wanted.append(&mut self.twins(standing));
+            let mut changes = diff(Output::Aliases, standing, &wanted);
+            for change in changes.iter_mut().filter(|it| it.path.starts_with(DeviceNode::TWINS)) {
+                change.output = Output::Twins;
+            }
+            self.plan.changes.append(&mut changes);
         }
         self.plan.changes.append(&mut links);
     }
@@ -74,15 +80,16 @@ impl Planner<'_> {
 
     fn links(&mut self, dev: &Dev, gke: GkeState) -> BTreeMap<u32, ShareId> {
         let request = self.request;
-        let nvidia = || request.shares.healthy_of(Vendor::Nvidia);
+        let nvidia = || request.shares.present_of(Vendor::Nvidia);
         // While GKE's config waits for a pod, the node stays with the way of sharing that it has.
         let (linked, unlinked): (Vec<_>, Vec<_>) = nvidia().partition(|allotment| match gke {
+            _ if allotment.advertise.is_own() => false,
             GkeState::KeptShared => false,
             GkeState::KeptUnshared if dev.has_own_links() => true,
             _ => allotment.advertise == Advertise::Links || !request.plugins.on_gke,
         });
-        let mut wanted = dev.wanted(&linked, &mut self.plan.link_names);
-        for (number, share) in self.plan.link_names.clone() {
+        let mut wanted = dev.wanted(&linked, &mut self.plan.names.link_names);
+        for (number, share) in self.plan.names.link_names.clone() {
             let needs_it = |holder: &&Holder| {
                 holder.device.link == Some(number)
                     || (holder.device.share == Some(share) && dev.occupants.contains_key(&number))

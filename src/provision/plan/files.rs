@@ -10,7 +10,7 @@ use crate::provision::{labels, nvidia};
 const NVIDIA: StockPlugin = StockPlugin::Nvidia;
 
 /// One such file as it stands.
-struct OwnFile<'a> {
+pub(super) struct OwnFile<'a> {
     output: Output,
     path: &'static str,
     standing: Option<&'a Entry>,
@@ -89,7 +89,7 @@ impl<'a> Planner<'a> {
         label
     }
 
-    fn own_file(
+    pub(super) fn own_file(
         &self,
         output: Output,
         path: &'static str,
@@ -108,7 +108,11 @@ impl<'a> Planner<'a> {
         OwnFile { output, path, standing, text }
     }
 
-    fn put(&mut self, OwnFile { output, path, standing, text }: OwnFile, content: Option<String>) {
+    pub(super) fn put(
+        &mut self,
+        OwnFile { output, path, standing, text }: OwnFile,
+        content: Option<String>,
+    ) {
         self.plan.ledger.files.remove(Path::new(path));
         if text.is_some() {
             self.plan.ledger.files.extend(content.as_ref().map(|_| PathBuf::from(path)));

@@ -85,7 +85,7 @@ impl Planner<'_> {
 
     fn wants_links(&self) -> bool {
         let has_links = |it: &Allotment| it.advertise == Advertise::Links && it.count > 1;
-        self.request.shares.healthy_of(Vendor::Nvidia).any(has_links)
+        self.request.shares.present_of(Vendor::Nvidia).any(has_links)
     }
 
     /// An old plugin multiplies the config's count by the names in /dev, so the two never mix.

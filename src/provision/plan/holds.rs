@@ -48,12 +48,8 @@ mod tests {
         let holder = |&replica| Holder {
             container: Container { namespace: "a".into(), pod: "b".into(), name: "c".into() },
             device: Device {
-                name: DeviceName { resource: "r".into(), id: "i".into() },
-                issuer: None,
-                gpu: None,
-                share: None,
                 replica,
-                link: None,
+                ..Device::untraced(DeviceName { resource: "r".into(), id: "i".into() })
             },
         };
         let holders: Vec<_> = replicas.iter().map(holder).collect();

@@ -1,5 +1,6 @@
 //! From what is wanted and what was found to a list of changes. Pure.
 
+mod containers;
 mod dev;
 mod files;
 mod gke;
@@ -10,12 +11,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use super::fanout::{Dev, LinkNames};
-use super::{Found, Ledger, write_failed};
+use super::{Found, Ledger, cdi, write_failed};
 use crate::host;
 use crate::model::{
-    Change, Code, Entry, Finding, Holder, Inventory, Labels, Level, Output, Plugins, Shares,
-    StockPlugin, Tree, Usage, waiting_for,
+    Change, Code, Entry, Finding, GpuId, Holder, Inventory, Labels, Level, Offer, Output, Plugins,
+    Shares, StockPlugin, Tree, Usage, Variables, waiting_for,
 };
 
 #[derive(Debug)]
@@ -24,6 +27,10 @@ pub struct Request<'a> {
     pub shares: &'a Shares,
     pub plugins: &'a Plugins,
     pub usage: &'a Usage,
+    pub offer: &'a Offer,
+    /// The CDI devices of prepared claims. `None` if their record cannot be used.
+    pub claim_devices: Option<&'a BTreeMap<String, Variables>>,
+    pub claimed_gpus: &'a BTreeSet<GpuId>,
     /// `None` if there is one that cannot be used.
     pub ledger: Option<&'a Ledger>,
     pub force: bool,
@@ -33,6 +40,14 @@ pub struct Request<'a> {
     pub cleaning: bool,
 }
 
+/// The names given out in this boot, none of which may pass to another GPU.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Names {
+    pub link_names: LinkNames,
+    cdi_indexes: cdi::Indexes,
+}
+
 #[derive(Debug, Default)]
 pub struct Plan {
     /// In the order in which they are safe to make.
@@ -40,8 +55,10 @@ pub struct Plan {
     pub findings: Vec<Finding>,
     /// The ledger once all changes are made.
     pub ledger: Ledger,
-    pub link_names: LinkNames,
+    pub names: Names,
     pub labels: Labels,
+    /// Those in the CDI spec. None if someone else's file is in the way of a spec.
+    pub cdi_gpus: BTreeSet<GpuId>,
     /// The pods for which something is held back.
     pub awaited_pods: BTreeSet<String>,
     /// What each plugin's input will mean to it.
@@ -56,6 +73,7 @@ struct Planner<'a> {
     plan: Plan,
     /// Whose devices must stay: nobody's under `force`.
     holders: &'a [Holder],
+    monitors: &'a [Holder],
     held_back: BTreeSet<Output>,
 }
 
@@ -65,13 +83,14 @@ impl Plan {
         self.changes.iter().map(|change| change.output).collect()
     }
 
-    pub fn new(request: &Request, found: &Found, link_names: &LinkNames) -> Self {
+    pub fn new(request: &Request, found: &Found, names: &Names) -> Self {
         let ledger = request.ledger.cloned().unwrap_or_default();
         let mut planner = Planner {
             request,
             found,
-            plan: Self { ledger, link_names: link_names.clone(), ..Self::default() },
+            plan: Self { ledger, names: names.clone(), ..Self::default() },
             holders: if request.force { &[] } else { &request.usage.holders },
+            monitors: if request.force { &[] } else { &request.usage.monitors },
             held_back: BTreeSet::new(),
         };
         let occupants = planner.occupants();
@@ -85,6 +104,8 @@ impl Plan {
         planner.nvidia_config();
         planner.rocm_view();
         planner.labels();
+        planner.cdi_specs();
+        planner.sockets();
         planner.finish()
     }
 }

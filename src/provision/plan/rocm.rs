@@ -35,8 +35,9 @@ impl<'a> Planner<'a> {
     fn rocm_count(&self, gpu: &Gpu) -> u32 {
         let shares = self.request.shares;
         let mut ignored = shares.skipped.iter().filter(|it| it.reason == SkipReason::Ignored);
-        match shares.healthy().find(|allotment| allotment.gpu.id == gpu.id) {
+        match shares.present().find(|allotment| allotment.gpu.id == gpu.id) {
             Some(allotment) if allotment.advertise == Advertise::Stock => allotment.count,
+            Some(allotment) if allotment.advertise.is_own() => 0,
             _ => u32::from(!shares.feeds_rocm && ignored.all(|it| it.pci != gpu.id.pci)),
         }
     }

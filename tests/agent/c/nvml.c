@@ -1,4 +1,4 @@
-/* Stands in for libnvidia-ml.so.1. Every GPU has 15 GiB.
+/* Stands in for libnvidia-ml.so.1. Every GPU has 15 GiB, but one at the address LARGE has 24.
  *
  * FAKE_NVML names a file whose first word says what it does: ok, exclusive, fail, crash or hang.
  * Each init adds its process id to that file, on a line of its own. */
@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#define LARGE "0000:24:00.0"
 
 enum { SUCCESS = 0, EXCLUSIVE_PROCESS = 3, VERSION_MISMATCH = 18 };
 
@@ -46,8 +48,7 @@ int nvmlDeviceGetUUID(void *gpu, char *uuid, unsigned size) {
 }
 
 int nvmlDeviceGetMemoryInfo_v2(void *gpu, struct memory *memory) {
-    (void)gpu;
-    memory->total = 15ULL << 30;
+    memory->total = (strcmp(gpu, LARGE) ? 15ULL : 24ULL) << 30;
     return SUCCESS;
 }
 

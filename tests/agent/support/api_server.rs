@@ -12,6 +12,9 @@ use crate::hosts::Host;
 #[derive(Default)]
 pub struct State {
     pub labels: Map<String, Value>,
+    /// Both by name.
+    pub slices: Map<String, Value>,
+    pub claims: Map<String, Value>,
     /// The method of each request so far.
     pub requests: Vec<String>,
     /// The status that every request gets, in place of its answer.
@@ -50,6 +53,19 @@ impl ApiServer {
         self.0.lock().unwrap()
     }
 
+    /// Adds the claim `team/<name>`, allocated one device with `more` fields in its result.
+    pub fn allocate(&self, name: &str, device: &str, mut more: Value) {
+        let pool = format!("{}/{device}", Self::NODE);
+        for (key, value) in
+            [("request", "gpu"), ("driver", "gpushare.io"), ("pool", &pool), ("device", device)]
+        {
+            more[key] = value.into();
+        }
+        let metadata = json!({"namespace": "team", "name": name, "uid": format!("uid-{name}")});
+        let status = json!({"allocation": {"devices": {"results": [more]}}});
+        self.state().claims.insert(name.into(), json!({"metadata": metadata, "status": status}));
+    }
+
     pub fn label(&self, key: &str) -> Option<String> {
         Some(self.state().labels.get(key)?.as_str()?.into())
     }
@@ -70,17 +86,42 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> Option<()> {
     if state.is_stalled {
         return Some(());
     }
-    let is_known = path == format!("/api/v1/nodes/{}", ApiServer::NODE);
-    let status = state.failing.unwrap_or(if is_known { 200 } else { 404 });
-    if status == 200 && method == "PATCH" {
-        let patch: Value = serde_json::from_slice(&body).unwrap();
-        state.labels.extend(patch["metadata"]["labels"].as_object().unwrap().clone());
-        state.labels.retain(|_, value| !value.is_null());
-    }
-    let reply = match status {
-        200 => json!({"metadata": {"labels": state.labels}}),
-        code => json!({"status": "Failure", "code": code, "message": format!("{code} at {path}")}),
-    };
+    let body = serde_json::from_slice(&body).unwrap_or_default();
+    let (status, reply) =
+        match state.failing.map_or_else(|| state.answer(method, path, body).ok_or(404), Err) {
+            Ok(reply) => (200, reply),
+            Err(code) => (
+                code,
+                json!({"status": "Failure", "code": code, "message": format!("{code} at {path}")}),
+            ),
+        };
     let reply = reply.to_string();
     write!(stream, "HTTP/1.1 {status} -\r\ncontent-length: {}\r\n\r\n{reply}", reply.len()).ok()
+}
+
+impl State {
+    fn answer(&mut self, method: &str, path: &str, body: Value) -> Option<Value> {
+        let steps: Vec<_> =
+            path.trim_start_matches("/apis/resource.k8s.io/v1").split('/').skip(1).collect();
+        match (method, steps.as_slice()) {
+            (_, ["api", "v1", "nodes", ApiServer::NODE]) => {
+                self.labels
+                    .extend(body["metadata"]["labels"].as_object().cloned().unwrap_or_default());
+                self.labels.retain(|_, value| !value.is_null());
+                Some(json!({"metadata": {"uid": "node-uid", "labels": self.labels}}))
+            }
+            ("GET", ["resourceslices"]) => {
+                Some(json!({"items": Vec::from_iter(self.slices.values())}))
+            }
+            ("POST" | "PUT", ["resourceslices", ..]) => {
+                self.slices.insert(body["metadata"]["name"].as_str()?.into(), body.clone());
+                Some(body)
+            }
+            ("DELETE", ["resourceslices", name]) => self.slices.remove(*name),
+            ("GET", ["namespaces", "team", "resourceclaims", name]) => {
+                self.claims.get(*name).cloned()
+            }
+            _ => None,
+        }
+    }
 }

@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, Mutex};
 
+use super::SOCKETS;
 use crate::hosts::Host;
-
-const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
 
 fn compile(source: &str, name: &str, flags: &[&str]) -> PathBuf {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/agent/c").join(source);

@@ -1,17 +1,16 @@
 //! The kubelet's side of the pod-resources API.
 
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
 
 use tokio::net::UnixListener;
-use tokio::sync::oneshot;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Request, Response, Status};
 
+use super::background::Background;
 use crate::hosts::Host;
 
 mod api {
-    include!(concat!(env!("OUT_DIR"), "/tests/v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/v1.rs"));
 }
 
 use api::pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer};
@@ -29,7 +28,7 @@ struct Lists {
 
 pub struct Kubelet {
     lists: Arc<Mutex<Lists>>,
-    server: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    _server: Background,
 }
 
 impl Kubelet {
@@ -40,29 +39,32 @@ impl Kubelet {
     pub fn start_in(host: &Host, root: &str) -> Self {
         let socket = format!("{root}/pod-resources/kubelet.sock");
         host.remove(&socket);
-        let listener = std::os::unix::net::UnixListener::bind(host.place(&socket)).unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let lists = Arc::<Mutex<Lists>>::default();
+        let (lists, server) = (Arc::<Mutex<Lists>>::default(), Background::start());
         let service = PodResourcesListerServer::new(Service(Arc::clone(&lists)));
-        let (stop, stopped) = oneshot::channel();
-        let thread = thread::spawn(move || {
-            let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(async {
-                let incoming = UnixListenerStream::new(UnixListener::from_std(listener).unwrap());
-                let server =
-                    tonic::transport::Server::builder().serve_with_incoming(service, incoming);
-                tokio::select! { _ = server => {}, _ = stopped => {} }
-            });
+        server.run(async {
+            let incoming =
+                UnixListenerStream::new(UnixListener::bind(host.place(&socket)).unwrap());
+            tokio::spawn(
+                tonic::transport::Server::builder().serve_with_incoming(service, incoming),
+            );
         });
-        Self { lists, server: Some((stop, thread)) }
+        Self { lists, _server: server }
     }
 
     /// Adds the pod `team/<pod>`, whose container `main` holds one device.
     pub fn admit(&self, pod: &str, resource: &str, id: &str) {
         let devices = vec![api::Devices { resource: resource.into(), ids: vec![id.into()] }];
-        let containers = vec![api::Container { name: "main".into(), devices }];
+        let containers = vec![api::Container { name: "main".into(), devices, claims: vec![] }];
         let pod = api::Pod { name: pod.into(), namespace: "team".into(), containers };
+        self.lists.lock().unwrap().pods.push(pod);
+    }
+
+    /// Adds the pod `team/<claim>`, whose container `main` has the claim of that name.
+    pub fn admit_claim(&self, claim: &str, gpu: &str) {
+        let devices = vec![api::ClaimedDevice { driver: "gpushare.io".into(), device: gpu.into() }];
+        let claims = vec![api::Claim { name: claim.into(), devices }];
+        let containers = vec![api::Container { name: "main".into(), devices: vec![], claims }];
+        let pod = api::Pod { name: claim.into(), namespace: "team".into(), containers };
         self.lists.lock().unwrap().pods.push(pod);
     }
 
@@ -83,15 +85,6 @@ impl Kubelet {
 
     pub fn refuse(&self, calls: u32) {
         self.lists.lock().unwrap().refusals = calls;
-    }
-}
-
-/// Leaves its socket behind, as the real one does.
-impl Drop for Kubelet {
-    fn drop(&mut self) {
-        let (stop, thread) = self.server.take().unwrap();
-        drop(stop);
-        thread.join().ok();
     }
 }
 

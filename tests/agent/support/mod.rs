@@ -1,5 +1,8 @@
 mod api_server;
+mod background;
 mod daemon;
+pub mod device_manager;
+mod driver;
 mod fakes;
 mod kubelet;
 mod run;
@@ -11,18 +14,23 @@ use std::time::{Duration, Instant};
 
 pub use api_server::ApiServer;
 pub use daemon::Daemon;
+pub use device_manager::DeviceManager;
+pub use driver::Driver;
 pub use fakes::{Nvml, Plugin};
 pub use kubelet::{AMD, Kubelet, NVIDIA};
 pub use run::Run;
 
 use crate::hosts::{Card, Host};
 
+pub const CDI: &str = "/run/cdi/gpushare.json";
 pub const CONFIG: &str = "/etc/gpushare/config.toml";
 pub const GKE_CONFIG: &str = "/etc/nvidia/gpu_config.json";
 pub const LABELS: &str = "/etc/kubernetes/node-feature-discovery/features.d/gpushare";
 pub const LEDGER: &str = "/var/lib/gpushare/state.json";
 pub const NVIDIA_CONFIG: &str = "/var/lib/gpushare/plugins/nvidia/config.yaml";
 pub const ROCM_ENTRIES: &str = "/var/lib/gpushare/plugins/rocm/amdgpu/drivers/pci:amdgpu";
+pub const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
+pub const TWINS: &str = "/dev/gpushare/open";
 pub const SHARES: &str = "/dev/gpushare/shares";
 
 pub fn t4() -> Card {
@@ -47,6 +55,32 @@ impl Host {
         self.contents().into_iter().map(below_root).collect()
     }
 
+    /// Starts the agent with `config`, beside a kubelet that comes to have `count` of `resource`.
+    #[track_caller]
+    pub fn serve(&self, config: &str, resource: &str, count: usize) -> (DeviceManager, Daemon) {
+        self.write(CONFIG, format!("advertise = 'builtin'\n{config}"));
+        let both = (DeviceManager::start(self.path(SOCKETS)), Daemon::start(self, ""));
+        offers(&both.0, resource, count);
+        both
+    }
+
+    /// The `containerEdits` of each device in a CDI spec.
+    pub fn cdi_devices(&self, file: &str) -> BTreeMap<String, serde_json::Value> {
+        let spec: serde_json::Value =
+            self.read(file).map_or_else(Default::default, |it| it.parse().unwrap());
+        let devices = spec["devices"].as_array().into_iter().flatten();
+        devices
+            .map(|it| (it["name"].as_str().unwrap().into(), it["containerEdits"].clone()))
+            .collect()
+    }
+
+    /// The paths that a container gets for one of the agent's CDI devices.
+    pub fn cdi_nodes(&self, name: &str) -> String {
+        let edits = self.cdi_devices(CDI).remove(name).unwrap_or_default();
+        let nodes = edits["deviceNodes"].as_array().into_iter().flatten();
+        nodes.map(|node| node["path"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
+    }
+
     /// The count in GKE's file, if it is set.
     pub fn gke_count(&self) -> Option<u64> {
         let config: serde_json::Value = self.read(GKE_CONFIG)?.parse().ok()?;
@@ -68,6 +102,23 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn reaches(host: &Host, shares: usize) {
     eventually(&format!("{shares} shares"), || host.names(SHARES).len() == shares);
+}
+
+#[track_caller]
+pub fn offers(manager: &DeviceManager, resource: &str, count: usize) {
+    eventually(&format!("{count} of {resource}"), || manager.healthy(resource).len() == count);
+}
+
+/// A host whose device nodes are real. `None`, and a word on it, without the right to make them.
+pub fn host_with_real_nodes(cards: &[&Card]) -> Option<Host> {
+    let host = Host::with(&[]).with_real_nodes();
+    let mut mknod = std::process::Command::new("mknod");
+    if !mknod.arg(host.path("/null")).args(["c", "1", "3"]).output().unwrap().status.success() {
+        skip("device nodes cannot be made here");
+        return None;
+    }
+    cards.iter().for_each(|card| card.arrive(&host));
+    Some(host)
 }
 
 /// Goes around the test harness, which hides the output of a test that passes.

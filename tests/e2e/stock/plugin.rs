@@ -17,7 +17,7 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
 mod api {
-    include!(concat!(env!("OUT_DIR"), "/tests/v1beta1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/v1beta1.rs"));
 }
 
 use api::device_plugin_server::{DevicePlugin, DevicePluginServer};
@@ -52,6 +52,7 @@ async fn serve_one_kubelet(plugin: Plugin) {
         version: "v1beta1".into(),
         endpoint,
         resource: "nvidia.com/gpu".into(),
+        options: None,
     };
     let mut is_registered = false;
     while socket.exists() {
@@ -80,8 +81,22 @@ impl DevicePlugin for Plugin {
     async fn get_device_plugin_options(
         &self,
         _: Request<api::Empty>,
+    ) -> Result<Response<api::Options>, Status> {
+        Ok(Response::new(api::Options::default()))
+    }
+
+    async fn get_preferred_allocation(
+        &self,
+        _: Request<api::Choices>,
+    ) -> Result<Response<api::Selections>, Status> {
+        Err(Status::unimplemented("its options do not ask for this"))
+    }
+
+    async fn pre_start_container(
+        &self,
+        _: Request<api::Empty>,
     ) -> Result<Response<api::Empty>, Status> {
-        Ok(Response::new(api::Empty {}))
+        Err(Status::unimplemented("its options do not ask for this"))
     }
 
     async fn list_and_watch(
@@ -97,7 +112,9 @@ impl DevicePlugin for Plugin {
                     Some(count) => (0..count).map(|k| format!("{name}/vgpu{k}")).collect(),
                     None => vec![name.clone()],
                 });
-                let devices = ids.map(|id| api::Device { id, health: "Healthy".into() }).collect();
+                let devices = ids
+                    .map(|id| api::Device { id, health: "Healthy".into(), topology: None })
+                    .collect();
                 (names.len() > known).then_some(Ok(api::DeviceList { devices }))
             });
         Ok(Response::new(Box::pin(lists)))
@@ -105,15 +122,17 @@ impl DevicePlugin for Plugin {
 
     async fn allocate(
         &self,
-        claims: Request<api::Claims>,
+        claims: Request<api::Selections>,
     ) -> Result<Response<api::Grants>, Status> {
         let node = |id: &String| api::Node {
             container_path: "/dev/gpu".into(),
             host_path: format!("/dev/{}", id.split('/').next().unwrap()),
             permissions: "rw".into(),
         };
-        let grant =
-            |claim: &api::Claim| api::Grant { devices: claim.ids.iter().map(node).collect() };
+        let grant = |claim: &api::Selection| api::Grant {
+            devices: claim.ids.iter().map(node).collect(),
+            ..Default::default()
+        };
         Ok(Response::new(api::Grants {
             containers: claims.get_ref().containers.iter().map(grant).collect(),
         }))

@@ -4,6 +4,11 @@
 set -Eeuo pipefail
 trap 'echo "failed at line $LINENO: $BASH_COMMAND"; journalctl -n 40 -u "gpushare*"' ERR
 
+# A hardened unit mounts a /proc of its own, which would lack the made-up driver's files.
+drop_in=/etc/systemd/system/gpushare-.service.d
+mkdir -p $drop_in
+printf '[Service]\nBindPaths=/rig/host/proc/driver:/proc/driver\n' >$drop_in/rig.conf
+
 # is EXPECTED COMMAND...: the command comes to print this.
 is() {
   local expected=$1 deadline=$((SECONDS + 60)) found
@@ -27,7 +32,7 @@ property() {
   systemctl show --value --property "$2" "$1"
 }
 
-# The container's own paths show the GPU, so that the units run exactly as they ship.
+# The container's own paths show the GPU, so that the units run without --root.
 plug_gpu() {
   mount --bind /rig/host/sys/bus /sys/bus
   mount --bind /rig/host/sys/devices /sys/devices
@@ -41,7 +46,7 @@ make_nodes() {
 
 # Everything with the agent's name, but for the test's own files.
 traces() {
-  find / /dev /run -xdev -path /rig -prune -o -iname '*gpushare*' -print
+  find / /dev /run -xdev \( -path /rig -o -path "$drop_in" \) -prune -o -iname '*gpushare*' -print
 }
 
 reboot_into() {

@@ -1,0 +1,34 @@
+# A monitor that sees every GPU of its node, even while all are taken, and uses none.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpu-monitoring
+  labels: {resource.kubernetes.io/admin-access: "true"}
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: admin, namespace: gpu-monitoring}
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpus
+          exactly:
+            deviceClassName: gpushare.io
+            allocationMode: All
+            adminAccess: true
+            # Without this, a GPU whose shares are all taken would not count as free.
+            capacity: {requests: {shares: 0, memory: 0}}
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: admin, namespace: gpu-monitoring}
+spec:
+  terminationGracePeriodSeconds: 1
+  securityContext: {runAsUser: 1000}
+  resourceClaims: [{name: gpu, resourceClaimTemplateName: admin}]
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sh, -c, "env | grep GPUSHARE; exec sleep infinity"]
+      resources: {claims: [{name: gpu}]}

@@ -1,0 +1,27 @@
+# A GPU by vendor and model. The driver of some GPUs gives no model, hence the `?`.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: select}
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpu
+          exactly:
+            deviceClassName: nvidia.gpushare.io
+            selectors:
+              - cel:
+                  expression: device.attributes["gpushare.io"].?model.orValue("").contains("4090")
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: select}
+spec:
+  terminationGracePeriodSeconds: 1
+  securityContext: {runAsUser: 1000}
+  resourceClaims: [{name: gpu, resourceClaimTemplateName: select}]
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sh, -c, "env | grep GPUSHARE; exec sleep infinity"]
+      resources: {claims: [{name: gpu}]}

@@ -1,0 +1,25 @@
+# Two GPUs, and not two shares of one. It needs the feature gate DRAConsumableCapacity.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: two-gpus}
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpus
+          exactly: {deviceClassName: gpushare.io, count: 2}
+      constraints:
+        - distinctAttribute: gpushare.io/id
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: two-gpus}
+spec:
+  terminationGracePeriodSeconds: 1
+  securityContext: {runAsUser: 1000}
+  resourceClaims: [{name: gpu, resourceClaimTemplateName: two-gpus}]
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sh, -c, "env | grep GPUSHARE; exec sleep infinity"]
+      resources: {claims: [{name: gpu}]}

@@ -1,0 +1,85 @@
+//! What a container needs of NVIDIA's driver besides its GPU's node, and where this host has it.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::nvidia::{GKE_DRIVER_ROOT, find_node};
+use crate::host::Host;
+use crate::model::{DeviceNode, Fittings, Gpu, Libraries, Mount, Vendor};
+
+/// In the order in which a runtime prefers them.
+pub const CDI_FOLDERS: [&str; 2] = ["/run/cdi", "/etc/cdi"];
+const TOOLKIT_KIND: &str = "nvidia.com/gpu";
+const CONTROLS: [(&str, &str); 4] = [
+    ("ctl", "nvidiactl"),
+    ("uvm", "nvidia-uvm"),
+    ("uvm-tools", "nvidia-uvm-tools"),
+    (DeviceNode::MODESET, "nvidia-modeset"),
+];
+
+pub fn read(host: &Host, gpus: &[Gpu]) -> Fittings {
+    let Some(gpu) = gpus.iter().find(|gpu| gpu.vendor == Vendor::Nvidia) else {
+        return Fittings::default();
+    };
+    let control = |(role, name)| Some((role, find_node(host, name).ok()??));
+    let libraries = gke_folder(host).or_else(|| toolkit_spec(host, gpu.driver_version.as_deref()));
+    Fittings {
+        nvidia_controls: CONTROLS.into_iter().filter_map(control).collect(),
+        nvidia_libraries: libraries.unwrap_or_default(),
+    }
+}
+
+/// The mounts of GKE's own plugin.
+fn gke_folder(host: &Host) -> Option<Libraries> {
+    let root = Path::new(GKE_DRIVER_ROOT);
+    let mounts =
+        [(root.into(), "/usr/local/nvidia"), (root.join("vulkan/icd.d"), "/etc/vulkan/icd.d")];
+    let mounts = mounts.into_iter().filter(|(folder, _)| host.exists(folder));
+    let mounts = mounts.map(|(host, container)| Mount { host, container: container.into() });
+    host.exists(root).then(|| Libraries::Mounts(mounts.collect()))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec {
+    kind: String,
+    container_edits: CommonEdits,
+}
+
+/// Its device nodes are left out: their numbers are those of the boot in which it was made.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct CommonEdits {
+    env: Vec<String>,
+    mounts: Vec<Value>,
+    hooks: Vec<Value>,
+}
+
+fn toolkit_spec(host: &Host, driver_version: Option<&str>) -> Option<Libraries> {
+    let is_spec = |name: &String| {
+        (name.ends_with(".yaml") || name.ends_with(".json")) && !name.starts_with("gpushare")
+    };
+    let files = CDI_FOLDERS.into_iter().flat_map(|folder| {
+        let names = host.list(folder).unwrap_or_default().into_iter().filter(is_spec);
+        names.map(move |name| Path::new(folder).join(name))
+    });
+    let texts = files.filter_map(|file| host.attribute(file).ok()?);
+    let CommonEdits { env, mounts, hooks } = texts
+        .filter(|text| text.contains(TOOLKIT_KIND))
+        .filter_map(|text| serde_saphyr::from_str::<Spec>(&text).ok())
+        .filter(|spec| spec.kind == TOOLKIT_KIND)
+        .map(|spec| spec.container_edits)
+        .find(|edits| driver_version.is_none_or(|version| edits.suits(version)))?;
+    Some(Libraries::ToolkitSpec(json!({"env": env, "mounts": mounts, "hooks": hooks})))
+}
+
+impl CommonEdits {
+    /// A spec from before a driver upgrade mounts files that are gone, and no container starts.
+    fn suits(&self, driver_version: &str) -> bool {
+        let files = self.mounts.iter().filter_map(|mount| mount.get("hostPath")?.as_str());
+        let mut versions = files.filter_map(|file| Some(file.rsplit_once("/libcuda.so.")?.1));
+        versions.all(|version| version == driver_version || !version.contains('.'))
+    }
+}

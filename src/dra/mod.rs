@@ -1,0 +1,99 @@
+//! The Dynamic Resource Allocation driver: slices for the scheduler, and a socket for the kubelet.
+
+mod allocation;
+mod publish;
+mod quantity;
+mod service;
+mod slice;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep_until};
+
+pub use publish::{Standing, publish, standing};
+pub use slice::{Slice, slices};
+
+use crate::cluster::Access;
+use crate::host::Host;
+use crate::kubelet::Served;
+use crate::model::{Claim, Code, DOMAIN, Finding, Offer};
+use crate::watch::{Lookout, or_never};
+
+/// A kubelet that runs looks for new sockets each second.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// An error is for the pod's events.
+pub type Receipt<T> = oneshot::Sender<Result<T, String>>;
+
+/// What the driver tells the agent's loop.
+pub enum News {
+    Prepare {
+        uid: String,
+        allocated: Result<Claim, String>,
+        receipt: Receipt<Claim>,
+    },
+    Unprepare {
+        uid: String,
+        receipt: Receipt<()>,
+    },
+    /// A kubelet that starts deletes the node's slices, at about the time of this.
+    Registered,
+    Troubles(Vec<Finding>),
+}
+
+/// Keeps the socket in place for as long as the offer has one.
+pub async fn serve(
+    host: &Host,
+    mut offers: watch::Receiver<Arc<Offer>>,
+    access: watch::Receiver<Option<Access>>,
+    news: mpsc::UnboundedSender<News>,
+) {
+    let (verdict, mut verdicts) = watch::channel(None);
+    let service = service::Service { access, news: news.clone(), verdict };
+    let mut socket: Option<(PathBuf, Served, Instant)> = None;
+    let (mut lookout, mut trouble) = (Lookout::default(), None);
+    loop {
+        let wanted = offers.borrow_and_update().driver_socket.clone();
+        lookout.aim(host, wanted.as_ref().and_then(|path| path.parent()));
+        socket.take_if(|(path, served, _)| {
+            Some(&*path) != wanted.as_ref() || !served.is_in_place(host)
+        });
+        let mut cause = None;
+        if let (Some(path), None) = (wanted, &socket) {
+            service.verdict.send_replace(None);
+            match Served::start(host, &path, service.routes()) {
+                Ok(served) => socket = Some((path, served, Instant::now() + PATIENCE)),
+                Err(error) => cause = Some(format!("cannot make {}: {error}", path.display())),
+            }
+        }
+        let mut overdue_at = None;
+        match (&socket, verdicts.borrow_and_update().clone()) {
+            (None, _) | (_, Some(Ok(()))) => {}
+            (_, Some(Err(error))) => cause = Some(format!("it refuses: {error}")),
+            (Some((_, _, at)), None) if *at > Instant::now() => overdue_at = Some(*at),
+            (Some((path, ..)), None) => {
+                cause = Some(format!("it has not called {}", path.display()))
+            }
+        }
+        if std::mem::replace(&mut trouble, cause) != trouble {
+            news.send(News::Troubles(trouble.iter().map(|it| not_registered(it)).collect())).ok();
+        }
+        tokio::select! {
+            changed = offers.changed() => if changed.is_err() { return },
+            _ = verdicts.changed() => {}
+            () = lookout.change() => {}
+            () = or_never(overdue_at.map(sleep_until)) => {}
+        }
+    }
+}
+
+fn not_registered(cause: &str) -> Finding {
+    Code::NotRegistered.warning(
+        format!("the kubelet does not have the DRA driver {DOMAIN} yet: {cause}"),
+        "see that a kubelet of 1.34 or later runs, and check `kubelet_root`; with the chart, set \
+         `dra: true`; before the kubelet has started, this is normal",
+    )
+}

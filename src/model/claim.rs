@@ -1,0 +1,35 @@
+//! ResourceClaims that the kubelet has had prepared. This is stored: see `docs/files.md`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{GpuId, ShareId};
+
+/// By UID.
+pub type Claims = BTreeMap<String, Claim>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub namespace: String,
+    pub name: String,
+    pub devices: Vec<ClaimedGpu>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClaimedGpu {
+    pub request: String,
+    pub pool: String,
+    pub gpu: GpuId,
+    /// The scheduler only counts shares. The agent numbers them. None for admin access.
+    pub shares: Vec<u32>,
+    pub memory_bytes: Option<u64>,
+    /// The scheduler's `shareID`.
+    pub allocation: Option<String>,
+}
+
+impl ClaimedGpu {
+    pub fn share_ids(&self) -> impl Iterator<Item = ShareId> {
+        self.shares.iter().map(|index| self.gpu.share(*index))
+    }
+}

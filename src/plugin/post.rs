@@ -1,0 +1,159 @@
+//! One resource's socket, and keeping it registered.
+
+use std::error::Error;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{Instant, timeout};
+use tonic::service::Routes;
+use tracing::info;
+
+use super::api::device_plugin_server::DevicePluginServer;
+use super::api::registration_client::RegistrationClient;
+use super::service::{OPTIONS, Service, Streams};
+use super::{News, api};
+use crate::host::{Host, Stamp};
+use crate::kubelet::{Served, channel, connect};
+use crate::model::{Code, Finding, Offer, PLUGIN_SOCKETS};
+use crate::watch::Backoff;
+
+const TIME_LIMIT: Duration = Duration::from_secs(5);
+/// So that a kubelet which closes every stream is not asked in a tight loop.
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+/// A kubelet that restarts is away for less, and that is not worth a finding.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Post {
+    resource: String,
+    news: mpsc::UnboundedSender<News>,
+    stream_changes: Arc<Notify>,
+    socket: Option<Socket>,
+    was_contested: bool,
+    /// The kubelet's socket at the last attempt. A new one is tried at once.
+    kubelet: Option<Stamp>,
+    registered_at: Option<Instant>,
+    retry: Backoff,
+    /// Since when it has failed, and why it last did.
+    trouble: Option<(Instant, String)>,
+}
+
+/// Dropping it ends its streams.
+struct Socket {
+    served: Served,
+    offer: watch::Sender<Arc<Offer>>,
+    streams: Arc<Streams>,
+}
+
+impl Post {
+    pub fn new(
+        resource: &str,
+        news: &mpsc::UnboundedSender<News>,
+        stream_changes: &Arc<Notify>,
+    ) -> Self {
+        Self {
+            resource: resource.into(),
+            news: news.clone(),
+            stream_changes: Arc::clone(stream_changes),
+            socket: None,
+            was_contested: false,
+            kubelet: None,
+            registered_at: None,
+            retry: Backoff::new(Duration::from_millis(1), Duration::from_secs(30)),
+            trouble: None,
+        }
+    }
+
+    pub fn due_at(&self) -> Option<Instant> {
+        self.retry.due_at
+    }
+
+    pub fn finding(&self) -> Option<Finding> {
+        let (_, cause) = self.trouble.as_ref().filter(|(since, _)| since.elapsed() >= PATIENCE)?;
+        Some(Code::NotRegistered.warning(
+            format!("the kubelet does not have {} yet: {cause}", self.resource),
+            "see that the kubelet runs, and read its log; before it has started, this is normal",
+        ))
+    }
+
+    /// Does whatever is due. For a resource that `offer` lacks, that is a last, empty list.
+    pub async fn tend(&mut self, host: &Host, offer: &Arc<Offer>) {
+        let resource = offer.resources.get(&self.resource);
+        // A list would undo the rival's, and closing our stream would close the rival's too.
+        if resource.is_some_and(|resource| resource.is_contested) {
+            (self.was_contested, self.trouble) = (true, None);
+            return self.retry.reset();
+        }
+        let was_contested = std::mem::take(&mut self.was_contested);
+        if self.socket.take_if(|it| was_contested || !it.served.is_in_place(host)).is_some() {
+            self.retry.reset();
+        }
+        if let Some(Socket { offer: served, streams, .. }) = &self.socket {
+            served.send_replace(Arc::clone(offer));
+            if streams.take_closing() {
+                self.retry.due_at = self.registered_at.map(|at| at + LEAST_PAUSE);
+            }
+            if streams.are_open() {
+                return self.retry.reset();
+            }
+        }
+        let kubelet = host.stamp(Path::new(PLUGIN_SOCKETS).join("kubelet.sock"));
+        if std::mem::replace(&mut self.kubelet, kubelet) != kubelet {
+            self.retry.reset();
+        }
+        if resource.is_some() && self.retry.is_due() {
+            self.attempt(host, offer).await;
+        }
+    }
+
+    async fn attempt(&mut self, host: &Host, offer: &Arc<Offer>) {
+        let outcome = timeout(TIME_LIMIT, self.register(host, offer)).await;
+        let now = Instant::now();
+        let Err(error) = outcome.unwrap_or_else(|_| Err("it does not answer".into())) else {
+            info!("registered {} with the kubelet", self.resource);
+            (self.registered_at, self.trouble) = (Some(now), None);
+            // In case the kubelet never opens its stream.
+            self.retry.due_at = Some(now + TIME_LIMIT);
+            return;
+        };
+        let since = self.trouble.as_ref().map_or(now, |(since, _)| *since);
+        self.trouble = Some((since, error.to_string()));
+        self.retry.grow();
+        // A kubelet that starts makes a new socket, and that is an event.
+        let kind = error.downcast_ref().map(io::Error::kind);
+        if matches!(kind, Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused))
+            && now - since > PATIENCE
+        {
+            self.retry.due_at = None;
+        }
+    }
+
+    async fn register(&mut self, host: &Host, offer: &Arc<Offer>) -> Result<(), Box<dyn Error>> {
+        let path = Offer::socket(&self.resource);
+        let during =
+            |what: &str, error: io::Error| io::Error::new(error.kind(), format!("{what}: {error}"));
+        if self.socket.is_none() {
+            let (offer, offers) = watch::channel(Arc::clone(offer));
+            let streams = Arc::new(Streams::new(&self.stream_changes));
+            let (resource, news) = (self.resource.clone(), self.news.clone());
+            let service = Service { resource, offers, streams: Arc::clone(&streams), news };
+            let served = Served::start(host, &path, Routes::new(DevicePluginServer::new(service)));
+            let served =
+                served.map_err(|it| during(&format!("cannot make {}", path.display()), it))?;
+            self.socket = Some(Socket { served, offer, streams });
+        }
+        let kubelet = connect(host, &path.with_file_name("kubelet.sock"));
+        let kubelet = kubelet.map_err(|error| during("cannot reach its socket", error))?;
+        let introduction = api::Introduction {
+            version: "v1beta1".into(),
+            endpoint: path.file_name().unwrap_or_default().to_string_lossy().into(),
+            resource: self.resource.clone(),
+            options: Some(OPTIONS),
+        };
+        let reply =
+            RegistrationClient::new(channel(kubelet.stream).await?).register(introduction).await;
+        Ok(reply.map(drop).map_err(|status| format!("it refuses: {}", status.message()))?)
+    }
+}

@@ -1,0 +1,108 @@
+//! Which free shares a container should get.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use crate::model::text::size;
+use crate::model::{Allotment, GpuId, Offer, Placement};
+
+/// One GPU, as one request finds it.
+struct Candidate<'a> {
+    allotment: &'a Allotment,
+    listed: usize,
+    /// Each with whether it is retiring, and its index. The best comes last.
+    free: Vec<(bool, u32, &'a String)>,
+    /// For this request.
+    chosen: usize,
+}
+
+impl Candidate<'_> {
+    /// In millionths, so that GPUs with unequal counts compare.
+    fn load(&self) -> u64 {
+        let used = self.listed.saturating_sub(self.free.len());
+        used as u64 * 1_000_000 / self.listed.max(1) as u64
+    }
+
+    /// The lowest gets the next share, of which `needed` are still to be found.
+    fn rank(&self, needed: usize) -> impl Ord + use<> {
+        let is_retiring = self.free.last().is_some_and(|(is_retiring, ..)| *is_retiring);
+        let pack = (self.chosen == 0, self.free.len() < needed, Reverse(self.load()));
+        match self.allotment.placement {
+            Placement::Pack => (is_retiring, None, Some(pack)),
+            Placement::Spread => {
+                (is_retiring, Some((self.chosen, self.load(), Reverse(self.listed))), None)
+            }
+        }
+    }
+}
+
+/// `count` ids from `available`, all of `required` among them. The error is for the pod's events.
+pub fn prefer(
+    offer: &Offer,
+    resource: &str,
+    (available, required): (&[String], &[String]),
+    count: usize,
+) -> Result<Vec<String>, String> {
+    let devices = &offer.resources.get(resource).ok_or(format!("{resource} is withdrawn"))?.devices;
+    let mut gpus: BTreeMap<GpuId, Candidate> = BTreeMap::new();
+    for allotment in offer.allotments.values().filter(|it| it.trouble().is_none()) {
+        gpus.insert(allotment.gpu.id, Candidate { allotment, listed: 0, free: vec![], chosen: 0 });
+    }
+    for share in devices.values().filter_map(|device| device.share) {
+        gpus.entry(share.gpu).and_modify(|gpu| gpu.listed += 1);
+    }
+    let mut chosen = required.to_vec();
+    for id in required {
+        let device = devices.get(id).ok_or_else(|| format!("{resource} has no device {id:.80}"))?;
+        device.share.and_then(|it| gpus.get_mut(&it.gpu)).into_iter().for_each(|it| it.chosen += 1);
+    }
+    // The kubelet's list may lag behind ours, so an id that has just gone is passed over.
+    let offered = available.iter().filter_map(|id| Some((id, devices.get(id)?)));
+    for (id, device) in offered.filter(|(id, _)| !required.contains(id)) {
+        match device.share {
+            Some(share) => drop(
+                gpus.entry(share.gpu)
+                    .and_modify(|gpu| gpu.free.push((device.is_retiring, share.index, id))),
+            ),
+            None => chosen.extend((chosen.len() < count).then(|| id.clone())),
+        }
+    }
+    let mut gpus: Vec<_> = gpus.into_values().filter(|gpu| gpu.listed > 0).collect();
+    for gpu in &mut gpus {
+        gpu.free.sort_unstable_by(|a, b| b.cmp(a));
+        gpu.free.dedup();
+    }
+
+    if count > 1 && gpus.iter().any(|gpu| gpu.allotment.share_bytes.is_some()) {
+        gpus = vec![best_fit(gpus, count)?];
+    }
+    while let needed @ 1.. = count.saturating_sub(chosen.len()) {
+        let best =
+            gpus.iter_mut().filter(|it| !it.free.is_empty()).min_by_key(|it| it.rank(needed));
+        let gpu = best.ok_or_else(|| {
+            format!(
+                "{count} of {resource} are asked for, but {} are free and healthy",
+                chosen.len()
+            )
+        })?;
+        gpu.chosen += 1;
+        chosen.extend(gpu.free.pop().map(|(.., id)| id.clone()));
+    }
+    Ok(chosen)
+}
+
+/// Memory is of use only on one GPU. The tightest fit leaves the large gaps for large requests.
+fn best_fit(gpus: Vec<Candidate>, count: usize) -> Result<Candidate, String> {
+    let room = |gpu: &Candidate| gpu.chosen + gpu.free.len();
+    let required: usize = gpus.iter().map(|gpu| gpu.chosen).sum();
+    let bytes = gpus.iter().find_map(|gpu| gpu.allotment.share_bytes).unwrap_or(0);
+    let possible = gpus.into_iter().filter(|gpu| gpu.chosen == required);
+    let (fitting, tight): (Vec<_>, Vec<_>) = possible.partition(|gpu| room(gpu) >= count);
+    fitting.into_iter().min_by_key(room).ok_or_else(|| {
+        format!(
+            "no one GPU has {count} free shares of {}: the most on one is {}",
+            size(bytes),
+            tight.iter().map(room).max().unwrap_or(0)
+        )
+    })
+}

@@ -1,0 +1,108 @@
+//! CDI specs, from which Docker, Podman and containerd give a container its GPU.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::model::{
+    DeviceNode, Fittings, Gpu, GpuId, Libraries, Mount, Shares, Variables, Vendor, cdi,
+};
+
+pub const GPUS_FILE: &str = "/run/cdi/gpushare.json";
+pub const CLAIMS_FILE: &str = "/run/cdi/gpushare-claims.json";
+/// The only one that containerd 1.7 and Podman 4 and 5 all accept.
+const VERSION: &str = "0.5.0";
+
+/// The number of each GPU in this boot. A card's first partition has the card's.
+pub type Indexes = BTreeMap<GpuId, usize>;
+
+fn key(gpu: GpuId) -> GpuId {
+    GpuId { partition: gpu.partition.filter(|partition| *partition > 0), ..gpu }
+}
+
+/// GPUs that await their driver count, so that the order of the drivers does not decide.
+pub fn number(indexes: &mut Indexes, shares: &Shares) {
+    let present = shares.present().map(|it| (it.gpu.integrated, key(it.gpu.id)));
+    let pending = shares.pending();
+    let pending =
+        pending.map(|it| (it.integrated == Some(true), GpuId { pci: it.pci, partition: None }));
+    let mut discrete_first: Vec<_> = present.chain(pending).collect();
+    discrete_first.sort_unstable();
+    for (_, gpu) in discrete_first {
+        let next = indexes.len();
+        indexes.entry(gpu).or_insert(next);
+    }
+}
+
+/// `kept` GPUs are there only for the pods that hold them. `None` if there is no GPU at all.
+pub fn of_gpus(
+    shared: &[&Gpu],
+    kept: &[&Gpu],
+    indexes: &Indexes,
+    fittings: &Fittings,
+) -> Option<String> {
+    let all = Some(if shared.is_empty() { kept } else { shared }).filter(|it| !it.is_empty())?;
+    let is_nvidia = |gpu: &&Gpu| gpu.vendor == Vendor::Nvidia;
+    // The libraries are most of the text, so they stand once where every device needs them.
+    let are_common = shared.iter().chain(kept).all(is_nvidia);
+    let device = |name: String, gpus: &[&Gpu]| {
+        let needs_libraries = !are_common && gpus.iter().any(is_nvidia);
+        let mut edits = if needs_libraries { libraries(fittings) } else { json!({}) };
+        let nodes = gpus.iter().flat_map(|gpu| fittings.nodes(gpu));
+        let nodes: BTreeMap<_, _> = nodes.map(|it| (it.container.clone(), node(&it))).collect();
+        if let Value::Object(edits) = &mut edits {
+            edits.insert("deviceNodes".into(), nodes.into_values().collect());
+        }
+        json!({"name": name, "containerEdits": edits})
+    };
+    let by_index =
+        shared.iter().filter_map(|gpu| Some((indexes.get(&key(gpu.id))?.to_string(), gpu)));
+    let by_id = shared.iter().chain(kept).map(|gpu| (gpu.id.to_string(), gpu));
+    let single = by_index.chain(by_id).map(|(name, gpu)| device(name, &[gpu]));
+    let common = if are_common { libraries(fittings) } else { json!({}) };
+    Some(spec(cdi::GPU_KIND, single.chain([device(cdi::ALL.into(), all)]), common))
+}
+
+pub fn of_claims(devices: &BTreeMap<String, Variables>) -> Option<String> {
+    let device = |(name, variables): (_, &Variables)| {
+        let env: Value = variables.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        json!({"name": name, "containerEdits": {"env": env}})
+    };
+    (!devices.is_empty()).then(|| spec(cdi::CLAIM_KIND, devices.iter().map(device), json!({})))
+}
+
+/// Whether the agent wrote `content`, and so owns it even if the ledger is lost.
+pub fn is_ours(content: &str) -> bool {
+    [cdi::GPU_KIND, cdi::CLAIM_KIND].iter().any(|kind| content.starts_with(&head(kind)))
+}
+
+fn head(kind: &str) -> String {
+    format!("{{\"cdiVersion\": \"{VERSION}\", \"kind\": \"{kind}\",\n")
+}
+
+/// A line for each device, which keeps a dry run's diff short.
+fn spec(kind: &str, devices: impl Iterator<Item = Value>, common: Value) -> String {
+    let devices = devices.map(|device| format!("  {device}")).collect::<Vec<_>>().join(",\n");
+    format!("{} \"containerEdits\": {common},\n \"devices\": [\n{devices}\n]}}\n", head(kind))
+}
+
+/// The real node and not its twin, which rootless Podman could not reach.
+fn node(node: &DeviceNode) -> Value {
+    let (path, host_path) = (node.container.to_string_lossy(), node.host.to_string_lossy());
+    json!({"path": path, "hostPath": host_path, "permissions": "rw"})
+}
+
+fn libraries(fittings: &Fittings) -> Value {
+    let mount = |Mount { host, container }: &Mount| {
+        json!({
+            "hostPath": host.to_string_lossy(),
+            "containerPath": container.to_string_lossy(),
+            "options": ["rbind", "ro", "nosuid", "nodev"],
+        })
+    };
+    match &fittings.nvidia_libraries {
+        Libraries::Runtime => json!({}),
+        Libraries::Mounts(mounts) => json!({"mounts": mounts.iter().map(mount).collect::<Value>()}),
+        Libraries::ToolkitSpec(edits) => edits.clone(),
+    }
+}

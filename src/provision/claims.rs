@@ -1,0 +1,28 @@
+//! The record of prepared claims, from which their CDI devices are made anew after a reboot.
+
+use serde::{Deserialize, Serialize};
+
+use super::versioned::{self, Unusable};
+use crate::host::{self, Host};
+use crate::model::{Claims, Code, Finding};
+
+pub const FILE: &str = "/var/lib/gpushare/claims.json";
+
+#[derive(Serialize, Deserialize)]
+struct Record<T> {
+    claims: T,
+}
+
+pub fn load(host: &Host) -> Result<Option<Claims>, Finding> {
+    match versioned::load(host, "the record of claims", FILE) {
+        Ok(record) => Ok(record.map(|Record { claims }| claims)),
+        Err(Unusable { cause, fix }) => {
+            let message = format!("{cause}; until that is mended, no claim can be prepared");
+            Err(Code::ClaimsUnusable.error(message, fix))
+        }
+    }
+}
+
+pub fn save(host: &Host, claims: &Claims) -> host::Result<()> {
+    versioned::save(host, FILE, Record { claims })
+}

@@ -1,0 +1,92 @@
+//! `/dev/kmsg`, where the drivers report a GPU's faults. Opening it replays the old records.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+
+use nix::fcntl::OFlag;
+
+use super::readiness::Readiness;
+use super::{Wake, log_line, or_never};
+use crate::host::{self, Context, Host};
+use crate::model::Incident;
+
+const FILE: &str = "/dev/kmsg";
+/// A read fails unless it has room for a whole record.
+const LONGEST_RECORD: usize = 8 << 10;
+/// So that a flood starves nothing. The largest ring buffer holds fewer records.
+const READS_PER_TURN: usize = 1 << 20;
+
+pub struct KernelLog {
+    reader: Reader,
+    /// `None` for a plain file that stands in under `--root`.
+    readiness: Option<Readiness>,
+}
+
+struct Reader {
+    file: File,
+    /// The start of a line, from a stand-in that is not read record by record.
+    unfinished: Vec<u8>,
+    unheard: Vec<Incident>,
+}
+
+impl KernelLog {
+    /// `None` on a host that has none.
+    pub fn open(host: &Host) -> host::Result<Option<Self>> {
+        let mut options = File::options();
+        options.read(true).custom_flags(OFlag::O_NONBLOCK.bits());
+        let file = options.open(host.locate(FILE)?).unless_absent("read", FILE)?;
+        Ok(file.map(|file| Self {
+            readiness: Readiness::of(&file).ok(),
+            reader: Reader { file, unfinished: Vec::new(), unheard: Vec::new() },
+        }))
+    }
+
+    pub fn was_deleted(&self) -> bool {
+        self.reader.file.metadata().is_ok_and(|file| file.nlink() == 0)
+    }
+
+    /// All since the last call.
+    pub fn incidents(&mut self) -> Vec<Incident> {
+        self.reader.read().ok();
+        std::mem::take(&mut self.reader.unheard)
+    }
+
+    pub async fn next(&mut self) -> Wake {
+        let Self { reader, readiness } = self;
+        let read = || {
+            let known = reader.unheard.len();
+            let ending = reader.read();
+            if reader.unheard.len() > known { Ok(Some(Wake::Host)) } else { ending.map(|()| None) }
+        };
+        or_never(readiness.as_ref().map(|readiness| readiness.until(read))).await
+    }
+}
+
+impl Reader {
+    /// An error says why there is no more for now.
+    fn read(&mut self) -> io::Result<()> {
+        let mut buffer = [0; LONGEST_RECORD];
+        for _ in 0..READS_PER_TURN {
+            let bytes = match self.file.read(&mut buffer) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(count) => buffer.get(..count).unwrap_or_default(),
+                // The ring has overwritten some records, and goes on with the next.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => continue,
+                Err(error) => return Err(error),
+            };
+            for part in bytes.split_inclusive(|byte| *byte == b'\n') {
+                self.unfinished.extend_from_slice(part);
+                if part.ends_with(b"\n") {
+                    let line = std::mem::take(&mut self.unfinished);
+                    self.unheard.extend(log_line::parse(&String::from_utf8_lossy(&line)));
+                }
+            }
+            if self.unfinished.len() > LONGEST_RECORD {
+                self.unfinished.clear();
+                return Err(ErrorKind::InvalidData.into());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! What one record of the kernel's log says of a GPU's health.
+//!
+//! Patterns count only at the start of a message, since a process can get text of its own into
+//! the rest of one.
+
+use std::time::Duration;
+
+use crate::model::{Incident, LogRecord, Subject};
+
+/// Those after which the GPU needs a reset. All others are an application's own, or only inform.
+const FATAL_XIDS: [u32; 16] =
+    [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
+/// It names the recovery that the GPU needs now, which may be none.
+const RECOVERY_XID: u32 = 154;
+
+/// A line reads `priority,sequence,microseconds,flags;message`.
+pub fn parse(line: &str) -> Option<Incident> {
+    let (header, message) = line.trim_end().split_once(';')?;
+    let (subject, fault) = nvidia(message).or_else(|| drm(message))?;
+    let mut numbers = header.split(',').skip(1).map(str::parse);
+    let (sequence, microseconds) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+    let record = LogRecord { sequence, since_boot: Duration::from_micros(microseconds) };
+    Some(Incident { subject, fault, record: Some(record) })
+}
+
+fn nvidia(message: &str) -> Option<(Subject, Option<String>)> {
+    if message.starts_with("NVRM: loading NVIDIA") {
+        return Some((Subject::EveryNvidia, None));
+    }
+    let (slot, rest) = message.strip_prefix("NVRM: Xid (")?.split_once("): ")?;
+    let slot = slot.trim_start_matches("PCI:").split([' ', '.']).next()?;
+    let xid: u32 = rest.split(',').next()?.trim().parse().ok()?;
+    let needs_recovery = || rest.rsplit_once(" to 0x").is_some_and(|it| !it.1.starts_with("0 "));
+    let subject = Subject::NvidiaInSlotOf(format!("{slot}.0").parse().ok()?);
+    (FATAL_XIDS.contains(&xid) || (xid == RECOVERY_XID && needs_recovery()))
+        .then(|| (subject, Some(format!("the driver logged Xid {xid}"))))
+}
+
+fn drm(message: &str) -> Option<(Subject, Option<String>)> {
+    if let Some(rest) = message.strip_prefix("[drm] Initialized ") {
+        let address = rest.split_once(" for ")?.1.split(' ').next()?;
+        return Some((Subject::Device(address.parse().ok()?), None));
+    }
+    let mut drivers = ["amdgpu ", "i915 ", "xe "].into_iter();
+    let (address, text) = drivers.find_map(|it| message.strip_prefix(it))?.split_once(": ")?;
+    let tags = ["[drm] ", "amdgpu: ", "*ERROR* ", "GT0: ", "GT1: "];
+    let text = tags.into_iter().fold(text, |text, tag| text.strip_prefix(tag).unwrap_or(text));
+    let reset = text.strip_prefix("GPU reset(").and_then(|it| it.split_once(") ")).map(|it| it.1);
+    let wedged = [
+        "device wedged, needs recovery",
+        "CRITICAL: Xe has declared device",
+        "Failed to initialize GPU, declaring it wedged",
+    ];
+    let fault = match reset {
+        Some("succeeded!") => None,
+        Some("failed") => Some("the driver could not reset it"),
+        _ if text.starts_with("Failed to reset chip") => Some("the driver could not reset it"),
+        _ if wedged.iter().any(|start| text.starts_with(start)) => Some(super::WEDGED),
+        _ => return None,
+    };
+    Some((Subject::Device(address.parse().ok()?), fault.map(Into::into)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether it is a fault or a recovery, for the device at 3b:00.0.
+    fn is_fault(message: &str) -> Option<bool> {
+        let incident = parse(&format!("3,71,9000000,-,caller=T1;{message}\n"))?;
+        let (pci, vendor) = ("3b:00.0".parse().unwrap(), Some(crate::model::Vendor::Nvidia));
+        assert!(incident.subject.covers(pci, vendor), "{message}");
+        assert_eq!(incident.record.unwrap().sequence, 71);
+        Some(incident.fault.is_some())
+    }
+
+    #[test]
+    fn faults() {
+        for message in [
+            "NVRM: Xid (PCI:0000:3b:00): 79, pid='<unknown>', GPU has fallen off the bus.",
+            "NVRM: Xid (0000:3b:00): 48, An uncorrectable double bit error",
+            "NVRM: Xid (PCI:0000:3b:00 GPU-I:05): 95, pid=7, Uncontained: FBHUB",
+            "NVRM: Xid (PCI:0000:3b:00): 154, GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)",
+            "xe 0000:3b:00.0: [drm] device wedged, needs recovery",
+            "xe 0000:3b:00.0: [drm] *ERROR* CRITICAL: Xe has declared device 0000:3b:00.0 as wedged.",
+            "i915 0000:3b:00.0: [drm] *ERROR* GT0: Failed to reset chip",
+            "amdgpu 0000:3b:00.0: amdgpu: GPU reset(2) failed",
+        ] {
+            assert_eq!(is_fault(message), Some(true), "{message}");
+        }
+    }
+
+    #[test]
+    fn recoveries() {
+        for message in [
+            "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.90.07",
+            "[drm] Initialized xe 1.1.0 for 0000:3b:00.0 on minor 0",
+            "amdgpu 0000:3b:00.0: amdgpu: GPU reset(3) succeeded!",
+        ] {
+            assert_eq!(is_fault(message), Some(false), "{message}");
+        }
+    }
+
+    #[test]
+    fn an_application_cannot_mark_a_gpu() {
+        for message in [
+            "NVRM: Xid (PCI:0000:3b:00): 13, pid=79, name=): 79, Graphics Exception",
+            "NVRM: Xid (PCI:0000:3b:00): 154, GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)",
+            "audit: name=\"NVRM: Xid (PCI:0000:3b:00): 79, x\"",
+            "amdgpu 0000:3b:00.0: amdgpu:  in process device wedged, needs recovery",
+            "amdgpu 0000:3b:00.0: [drm] device wedged, but recovered through reset",
+        ] {
+            assert_eq!(is_fault(message), None, "{message}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The CDI spec, and the links in /dev/char.
+
+use serde_json::{Value, json};
+
+use crate::hosts::{Card, Host};
+use crate::support::{CDI, Daemon, eventually, host_with_real_nodes, radeon, t4};
+
+const TOOLKIT_SPEC: &str = "
+cdiVersion: 0.7.0
+kind: nvidia.com/gpu
+devices:
+- {name: '0', containerEdits: {deviceNodes: [{path: /dev/nvidia7}]}}
+containerEdits:
+  additionalGids: [44]
+  deviceNodes:
+  - {path: /dev/nvidia-uvm, major: 510}
+  env: [NVIDIA_VISIBLE_DEVICES=void]
+  hooks:
+  - {hookName: createContainer, path: /usr/bin/nvidia-cdi-hook, args: [nvidia-cdi-hook, update-ldcache]}
+  mounts:
+  - {hostPath: /usr/lib/libcuda.so.550.90.07, containerPath: /usr/lib/libcuda.so.550.90.07}
+";
+
+fn spec(host: &Host) -> Value {
+    host.read(CDI).unwrap().parse().unwrap()
+}
+
+#[test]
+fn every_mode_names_each_gpu_by_index_and_id_and_all_together() {
+    for mode in ["stock", "links", "builtin", "dra"] {
+        let host = Host::with(&[&t4(), &radeon()]);
+        host.ok(&format!("--once --advertise {mode}"));
+        assert_eq!(
+            [&spec(&host)["cdiVersion"], &spec(&host)["kind"]],
+            ["0.5.0", "gpushare.io/gpu"]
+        );
+        let (nvidia, amd) =
+            ("/dev/nvidia0 /dev/nvidiactl", "/dev/dri/card0 /dev/dri/renderD128 /dev/kfd");
+        let names = ["0", "0000-00-04-0", "1", "0000-0b-00-0", "all"];
+        assert_eq!(
+            names.map(|it| host.cdi_nodes(it)),
+            [nvidia, nvidia, amd, amd, &format!("{amd} {nvidia}")]
+        );
+        assert_eq!(host.cdi_devices(CDI).len(), names.len());
+    }
+}
+
+#[test]
+fn a_discrete_gpu_is_first_even_if_its_driver_is_later_and_indexes_follow_renumbering() {
+    let (igpu, arc) = (Card::intel("0000:00:02.0", 0), Card::intel("0000:03:00.0", 1));
+    let host = Host::with(&[&igpu]);
+    arc.plug(&host);
+    let _agent = Daemon::start(&host, "");
+    let shows = |index, node| eventually(node, || host.cdi_nodes(index).ends_with(node));
+    shows("1", "renderD128");
+    arc.arrive(&host);
+    shows("0", "renderD129");
+
+    arc.unplug(&host);
+    eventually("it has gone", || host.cdi_nodes("0").is_empty());
+    shows("1", "renderD128");
+    Card { minor: 5, ..arc }.arrive(&host);
+    shows("0", "renderD133");
+}
+
+#[test]
+fn the_toolkits_libraries_are_taken_over_but_not_its_nodes_nor_an_outdated_spec() {
+    let host = Host::with(&[&t4()]);
+    host.write("/etc/cdi/broken.yaml", "kind: [nvidia.com/gpu");
+    host.write("/etc/cdi/nvidia.yaml", TOOLKIT_SPEC);
+    host.ok("--once");
+    let common = spec(&host)["containerEdits"].take();
+    assert_eq!(Vec::from_iter(common.as_object().unwrap().keys()), ["env", "mounts", "hooks"]);
+    assert_eq!(common["hooks"][0]["args"][1], "update-ldcache");
+
+    radeon().arrive(&host);
+    host.ok("--once");
+    let mounts = |name: &str| host.cdi_devices(CDI)[name]["mounts"].clone();
+    assert_eq!(
+        [mounts("0"), mounts("1"), spec(&host)["containerEdits"].take()],
+        [common["mounts"].clone(), Value::Null, json!({})]
+    );
+
+    host.write("/sys/module/nvidia/version", "580.1.2");
+    host.ok("--once");
+    assert_eq!(mounts("0"), Value::Null);
+}
+
+#[test]
+fn a_driver_containers_nodes_get_their_usual_names() {
+    let host = Host::with(&[]);
+    t4().plug(&host);
+    t4().bind(&host);
+    host.write("/run/nvidia/driver/dev/nvidia0", "");
+    host.ok("--once");
+    let node = json!({"path": "/dev/nvidia0", "hostPath": "/run/nvidia/driver/dev/nvidia0", "permissions": "rw"});
+    assert_eq!(host.cdi_devices(CDI)["0"]["deviceNodes"], json!([node]));
+}
+
+#[test]
+fn nvidias_nodes_get_the_links_in_dev_char_that_they_lack() {
+    let Some(host) = host_with_real_nodes(&[&t4(), &Card::t4("0000:00:05.0", 1)]) else { return };
+    host.link("/dev/char/1:5", "../nvidia0");
+    let start = host.contents();
+    host.ok("--once --advertise builtin");
+    assert_eq!(host.target("/dev/char/1:5").unwrap(), "../nvidia0");
+    assert_eq!(host.path("/dev/char/1:7").canonicalize().unwrap(), host.path("/dev/nvidia1"));
+    host.ok("clean");
+    assert_eq!(host.contents(), start);
+}

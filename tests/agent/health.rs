@@ -1,0 +1,125 @@
+//! Faults, and what clears them. A FIFO or a plain file stands in for /dev/kmsg.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::time::Duration;
+
+use nix::sys::stat::Mode;
+use nix::time::{ClockId, clock_gettime};
+use serde_json::json;
+
+use crate::hosts::{Card, Host};
+use crate::support::{Daemon, Nvml, eventually, offers, radeon, skip, t4};
+
+const NVIDIA: &str = "gpushare.io/nvidia";
+const KMSG: &str = "/dev/kmsg";
+
+fn xid(number: u32) -> String {
+    format!("NVRM: Xid (PCI:0000:00:04): {number}, pid=7, name=train")
+}
+
+/// Appends a record from the first second of the boot.
+fn log(host: &Host, message: &str) {
+    let sequence = host.read(KMSG).unwrap_or_default().lines().count();
+    let mut file = File::options().create(true).append(true).open(host.path(KMSG)).unwrap();
+    writeln!(file, "3,{sequence},1000,-;{message}").unwrap();
+}
+
+fn is_healthy(host: &Host) -> bool {
+    host.ok("--once").column("gpus", "healthy") == json!([true])
+}
+
+#[test]
+fn a_gpu_that_vanishes_or_is_unbound_is_unhealthy_until_it_is_back() {
+    let host = Host::with(&[&radeon(), &Card::radeon("0000:0c:00.0", 1)]);
+    let (manager, _agent) = host.serve("", "gpushare.io/amd", 8);
+    for leave in [Card::unplug, Card::unbind] {
+        leave(&radeon(), &host);
+        offers(&manager, "gpushare.io/amd", 4);
+        assert_eq!(manager.devices("gpushare.io/amd").len(), 8);
+        let refusal = manager.allocate("gpushare.io/amd", &["0000-0b-00-0-s0"]).unwrap_err();
+        assert_eq!(refusal.message(), "0000-0b-00-0-s0 is unhealthy: the GPU is gone");
+        radeon().arrive(&host);
+        offers(&manager, "gpushare.io/amd", 8);
+    }
+}
+
+#[test]
+fn a_fatal_xid_wakes_the_agent_and_marks_all_shares_of_that_gpu_at_once() {
+    let host = Host::with(&[&t4(), &Card::t4("0000:00:05.0", 1)]);
+    nix::unistd::mkfifo(&host.path(KMSG), Mode::S_IRWXU).unwrap();
+    let mut kmsg = File::options().read(true).write(true).open(host.path(KMSG)).unwrap();
+    let (manager, agent) = host.serve("", NVIDIA, 8);
+    writeln!(kmsg, "4,1,1000,-;{}\n SUBSYSTEM=pci", xid(13)).unwrap();
+    agent.resync();
+    writeln!(kmsg, "4,2,1000,-;{}", xid(79)).unwrap();
+    offers(&manager, NVIDIA, 4);
+    assert_eq!(manager.state().plugins[NVIDIA].lists.len(), 2);
+    assert!(manager.healthy(NVIDIA).iter().all(|id| id.starts_with("0000-00-05-0")));
+    agent.logs("Xid 79");
+}
+
+#[test]
+fn a_restart_keeps_the_mark_and_rebinding_clears_it_for_good() {
+    let host = Host::with(&[&t4()]);
+    Nvml::install(&host, "/usr/lib", "ok");
+    assert!(is_healthy(&host));
+    log(&host, &xid(43));
+    assert!(is_healthy(&host));
+    log(&host, &xid(48));
+    assert!(!is_healthy(&host) && !is_healthy(&host));
+    host.ok("doctor").finds("gpu-fault", &["warning", "0000:00:04.0", "Xid 48"]);
+    assert_eq!(host.nvidia_links().len(), 3, "pods that hold it lose nothing");
+
+    // One more is logged before the rebinding, and read only after it.
+    log(&host, &xid(79));
+    t4().unbind(&host);
+    t4().bind(&host);
+    assert!(is_healthy(&host) && is_healthy(&host));
+    log(&host, &xid(79));
+    assert!(!is_healthy(&host));
+}
+
+#[test]
+fn a_line_from_before_the_drivers_last_start_marks_nothing() {
+    let host = Host::with(&[&Card::intel("0000:03:00.0", 0)]);
+    let wedged = "i915 0000:03:00.0: [drm] device wedged, needs recovery";
+    log(&host, wedged);
+    assert_eq!(host.ok("status").column("gpus", "healthy"), json!([false]));
+    log(&host, "[drm] Initialized i915 1.6.0 for 0000:03:00.0 on minor 0");
+    assert!(is_healthy(&host));
+}
+
+#[test]
+fn after_the_cool_down_a_good_probe_clears_the_mark_and_a_bad_one_does_not() {
+    if Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_secs() < 125 {
+        return skip("no fault can have cooled down so soon after a boot");
+    }
+    let host = Host::with(&[&t4()]);
+    let nvml = Nvml::install(&host, "/usr/lib", "fail");
+    log(&host, &xid(119));
+    assert!(!is_healthy(&host));
+    let (manager, _agent) = host.serve("", NVIDIA, 0);
+    nvml.set("ok");
+    offers(&manager, NVIDIA, 4);
+
+    let host = Host::with(&[&radeon()]);
+    log(&host, "amdgpu 0000:0b:00.0: amdgpu: GPU reset(1) failed");
+    assert!(!is_healthy(&host));
+    host.write(&format!("{}/gpu_busy_percent", radeon().folder()), "0\n");
+    assert!(is_healthy(&host) && is_healthy(&host));
+}
+
+#[test]
+fn an_idle_agent_holds_no_gpu_open_so_the_driver_can_unload() {
+    let host = Host::with(&[&t4(), &radeon()]);
+    let nvml = Nvml::install(&host, "/usr/lib", "ok");
+    let agent = Daemon::start(&host, "--advertise builtin");
+    eventually("NVML has answered", || host.ok("labels").stdout.contains("nvidia.memory-mib"));
+    let process = format!("/proc/{}", agent.pid());
+    let files = fs::read_dir(format!("{process}/fd")).unwrap().flatten();
+    let open: Vec<_> = files.filter_map(|it| fs::read_link(it.path()).ok()).collect();
+    let is_node = |file: &std::path::PathBuf| file.starts_with(host.path("/dev")) && !file.is_dir();
+    assert!(!open.is_empty() && !open.iter().any(is_node), "{open:?}");
+    assert!(!nvml.callers().contains(&agent.pid()));
+}

@@ -1,0 +1,149 @@
+//! The kubelet's side of the device plugin API. The benchmark uses it too.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use tokio::net::UnixListener;
+use tokio::task::{AbortHandle, JoinHandle};
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::transport::{Channel, Endpoint, Server};
+use tonic::{Request, Response, Status};
+
+use super::background::Background;
+
+pub mod api {
+    include!(concat!(env!("OUT_DIR"), "/v1beta1.rs"));
+}
+
+use api::device_plugin_client::DevicePluginClient;
+use api::registration_server::{Registration, RegistrationServer};
+
+#[derive(Default)]
+pub struct State {
+    pub plugins: BTreeMap<String, Plugin>,
+    pub registrations: usize,
+    pub allocated: BTreeSet<String>,
+    pub refusal: Option<&'static str>,
+}
+
+pub struct Plugin {
+    client: DevicePluginClient<Channel>,
+    pub stream: AbortHandle,
+    /// Each with when it came.
+    pub lists: Vec<(Instant, Vec<api::Device>)>,
+}
+
+pub struct DeviceManager {
+    state: Arc<Mutex<State>>,
+    background: Background,
+}
+
+impl DeviceManager {
+    /// Deletes every socket in the folder first, as a kubelet does.
+    pub fn start(folder: PathBuf) -> Self {
+        std::fs::create_dir_all(&folder).unwrap();
+        for entry in folder.read_dir().unwrap() {
+            std::fs::remove_file(entry.unwrap().path()).ok();
+        }
+        let (state, background) = (Arc::<Mutex<State>>::default(), Background::start());
+        background.run(async {
+            let incoming =
+                UnixListenerStream::new(UnixListener::bind(folder.join("kubelet.sock")).unwrap());
+            let service = RegistrationServer::new(Registry { folder, state: Arc::clone(&state) });
+            tokio::spawn(Server::builder().serve_with_incoming(service, incoming));
+        });
+        Self { state, background }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn devices(&self, resource: &str) -> Vec<api::Device> {
+        let list = self.state().plugins.get(resource).and_then(|it| it.lists.last().cloned());
+        list.map(|(_, devices)| devices).unwrap_or_default()
+    }
+
+    pub fn healthy(&self, resource: &str) -> Vec<String> {
+        let devices = self.devices(resource).into_iter();
+        devices.filter(|device| device.health == "Healthy").map(|device| device.id).collect()
+    }
+
+    fn client(&self, resource: &str) -> DevicePluginClient<Channel> {
+        self.state().plugins.get(resource).unwrap().client.clone()
+    }
+
+    pub fn prefer(&self, resource: &str, choice: api::Choice) -> Result<Vec<String>, Status> {
+        let (mut client, choices) =
+            (self.client(resource), api::Choices { containers: vec![choice] });
+        Ok(self
+            .background
+            .run(client.get_preferred_allocation(choices))?
+            .into_inner()
+            .containers
+            .remove(0)
+            .ids)
+    }
+
+    pub fn allocate(&self, resource: &str, ids: &[impl AsRef<str>]) -> Result<api::Grant, Status> {
+        let ids = ids.iter().map(|id| id.as_ref().into()).collect();
+        let selections = api::Selections { containers: vec![api::Selection { ids }] };
+        Ok(self
+            .background
+            .run(self.client(resource).allocate(selections))?
+            .into_inner()
+            .containers
+            .remove(0))
+    }
+
+    /// As the kubelet admits one container.
+    pub fn admit(&self, resource: &str, count: i32) -> Result<api::Grant, Status> {
+        let mut available = self.healthy(resource);
+        available.retain(|id| !self.state().allocated.contains(id));
+        let ids = self.prefer(resource, api::Choice { available, required: vec![], count })?;
+        let grant = self.allocate(resource, &ids)?;
+        self.state().allocated.extend(ids);
+        Ok(grant)
+    }
+}
+
+struct Registry {
+    folder: PathBuf,
+    state: Arc<Mutex<State>>,
+}
+
+#[tonic::async_trait]
+impl Registration for Registry {
+    async fn register(
+        &self,
+        request: Request<api::Introduction>,
+    ) -> Result<Response<api::Empty>, Status> {
+        let api::Introduction { version, endpoint, resource, .. } = request.into_inner();
+        assert_eq!(version, "v1beta1");
+        if let Some(refusal) = self.state.lock().unwrap().refusal {
+            return Err(Status::unknown(refusal));
+        }
+        let endpoint =
+            Endpoint::from_shared(format!("unix://{}", self.folder.join(endpoint).display()));
+        let channel =
+            endpoint.unwrap().connect().await.map_err(|it| Status::unknown(it.to_string()))?;
+        let client = DevicePluginClient::new(channel);
+        let (state, mut watcher, name) =
+            (Arc::clone(&self.state), client.clone(), resource.clone());
+        let stream: JoinHandle<Option<()>> = tokio::spawn(async move {
+            let mut lists = watcher.list_and_watch(api::Empty {}).await.ok()?.into_inner();
+            loop {
+                let devices = lists.message().await.ok()??.devices;
+                state.lock().unwrap().plugins.get_mut(&name)?.lists.push((Instant::now(), devices));
+            }
+        });
+        let mut state = self.state.lock().unwrap();
+        state
+            .plugins
+            .insert(resource, Plugin { client, stream: stream.abort_handle(), lists: vec![] });
+        state.registrations += 1;
+        Ok(Response::new(api::Empty {}))
+    }
+}

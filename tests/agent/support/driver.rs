@@ -1,0 +1,54 @@
+//! The kubelet's side of the DRA API.
+
+use tonic::transport::{Channel, Endpoint};
+
+use super::background::Background;
+use super::eventually;
+use crate::hosts::Host;
+
+mod api {
+    include!(concat!(env!("OUT_DIR"), "/k8s.io.kubelet.pkg.apis.dra.v1.rs"));
+}
+
+type Client = api::dra_plugin_client::DraPluginClient<Channel>;
+
+pub struct Driver(Client, Background);
+
+impl Driver {
+    pub fn connect(host: &Host, kubelet_root: &str) -> Self {
+        let socket = host.path(&format!("{kubelet_root}/plugins_registry/gpushare.io@reg.sock"));
+        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).unwrap();
+        let (background, mut channel) = (Background::start(), None);
+        eventually("the driver listens", || {
+            channel = background.run(endpoint.connect()).ok();
+            channel.is_some()
+        });
+        Self(Client::new(channel.unwrap()), background)
+    }
+
+    /// For each claim, its CDI devices or its error.
+    pub fn prepare<const N: usize>(&self, claims: [&str; N]) -> [Result<String, String>; N] {
+        let reply = self.1.run(self.0.clone().node_prepare_resources(names(&claims))).unwrap();
+        claims.map(|claim| {
+            let api::Preparation { devices, error } =
+                &reply.get_ref().by_uid[&format!("uid-{claim}")];
+            let cdi_devices: Vec<_> =
+                devices.iter().flat_map(|it| it.cdi_devices.clone()).collect();
+            if error.is_empty() { Ok(cdi_devices.join(" ")) } else { Err(error.clone()) }
+        })
+    }
+
+    pub fn unprepare(&self, claim: &str) {
+        let reply = self.1.run(self.0.clone().node_unprepare_resources(names(&[claim]))).unwrap();
+        assert_eq!(reply.get_ref().by_uid[&format!("uid-{claim}")].error, "");
+    }
+}
+
+fn names(claims: &[&str]) -> api::ClaimNames {
+    let name = |name: &&str| api::ClaimName {
+        namespace: "team".into(),
+        uid: format!("uid-{name}"),
+        name: (*name).into(),
+    };
+    api::ClaimNames { claims: claims.iter().map(name).collect() }
+}

@@ -1,0 +1,189 @@
+//! The built-in plugin on a real kubelet, and the CDI spec under Podman.
+
+use std::fs::File;
+use std::process::{Child, Command};
+
+use crate::Scenario;
+use crate::chart::{self, KUBECTL};
+use crate::graft::graft;
+use crate::hosts::{Card, Host};
+use crate::pods::{self, EXAMPLES, apply, come_to, exec, gpus_of, opened_by};
+use crate::shell::{fails, gives, sh};
+
+pub const ALL: &[Scenario] = &[
+    Scenario::on_node("builtin: four restricted pods and a monitor on one Radeon", one_radeon),
+    Scenario::on_node("builtin: 16 pods land two on each of eight MI300X", eight_mi300x),
+    Scenario::on_node("builtin: counts for each GPU, and refusals", counts),
+    Scenario::on_node("builtin: restarts and renumbering cost no pod", restarts),
+    Scenario::on_node("builtin: Podman on an Intel workstation", workstation),
+];
+
+const AGENT: &str = env!("CARGO_BIN_EXE_gpushare-agent");
+const AS_AMD: &str = "advertise = 'builtin'\n[[gpu]]\nresource = 'amd.com/gpu'\n";
+
+/// The agent outside a pod, so that it restarts without the kubelet's pauses.
+struct Agent(Child);
+
+impl Agent {
+    fn start(config: &str) -> Self {
+        configure(config);
+        let log = File::options().create(true).append(true).open("/run/rig/agent.log").unwrap();
+        Self(Command::new(AGENT).stderr(log).spawn().unwrap())
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
+fn configure(config: &str) {
+    std::fs::write("/etc/gpushare/config.toml", config).unwrap();
+}
+
+#[track_caller]
+fn allocatable(resource: &str, count: usize) {
+    gives(
+        &format!("kubectl get node rig -o json | jq -r '.status.allocatable.\"{resource}\"'"),
+        count,
+    );
+}
+
+/// By the kubelet's own word, which a restart does not leave stale as it does the Node's.
+#[track_caller]
+fn advertised(count: usize) {
+    gives(&format!("{AGENT} status --output json | jq '[.gpus[].advertised] | add'"), count);
+}
+
+fn one_radeon() {
+    graft(&[&Card::radeon("0000:0b:00.0", 0)]);
+    sh("kubectl label namespace default pod-security.kubernetes.io/enforce=restricted");
+    chart::install(&format!("-f packaging/chart/values-k3s.yaml -f {EXAMPLES}/amd-values.yaml"));
+    allocatable("amd.com/gpu", 4);
+    apply("amd-pods", "");
+    come_to(4, 1);
+    apply("monitor", "");
+    come_to(5, 1);
+    for pod in pods::running() {
+        assert_eq!(
+            [exec(&pod, "id -u; id -G"), opened_by(&pod)],
+            ["1000\n1000", "card0 renderD128 kfd"]
+        );
+    }
+    assert_eq!(sh("stat -c %a /dev/kfd /dev/dri/* | sort -u"), "660");
+    fails("setpriv --reuid 1000 --clear-groups ls /dev/gpushare/open/", "Permission denied");
+    let doctor =
+        format!("{KUBECTL} exec daemonset/gpushare-agent -- gpushare-agent doctor --output json");
+    gives(&format!("{doctor} | jq -c '[.findings, (.gpus[0].holders | length)]'"), "[[],4]");
+
+    sh("kubectl delete deployments,pods --all");
+    chart::uninstall();
+}
+
+fn eight_mi300x() {
+    graft(&Card::eight_mi300x(1).iter().collect::<Vec<_>>());
+    let _agent = Agent::start(&format!("monitor = true\n{AS_AMD}shares = 16"));
+    allocatable("amd.com/gpu", 128);
+    apply("amd-pods", "s/replicas: 5/replicas: 16/");
+    come_to(16, 0);
+    let mut gpus: Vec<_> = pods::running().iter().map(|pod| gpus_of(pod)).collect();
+    gpus.sort();
+    let expected: Vec<_> = (0..16).map(|pod| format!("0000-{}5-00-0", pod / 2)).collect();
+    assert_eq!(gpus, expected);
+
+    configure(&format!("monitor = true\n{AS_AMD}shares = 2"));
+    allocatable("amd.com/gpu", 16);
+    apply("monitor", "");
+    assert_eq!(opened_by("monitor").split(' ').count(), 17);
+}
+
+fn counts() {
+    let cards = [0, 1, 2].map(|n| Card::radeon(&format!("0000:0{n}:00.0"), n));
+    graft(&cards.each_ref());
+    let rule = |n, count| format!("[[gpu]]\nmatch.pci = '0{n}:00.0'\nshares = {count}\n");
+    let _agent = Agent::start(&[AS_AMD.into(), rule(0, 8), rule(1, 2), rule(2, 1)].concat());
+    allocatable("amd.com/gpu", 11);
+
+    configure(&format!("{AS_AMD}share_memory = '4GiB'"));
+    allocatable("amd.com/gpu", 9);
+    let asking = |count| {
+        format!(
+            "s,gpushare.io/all-gpus: 1,amd.com/gpu: {count},; s/name: monitor/name: for-{count}/"
+        )
+    };
+    apply("monitor", &asking(4));
+    gives(
+        "kubectl get pod for-4 -o json | jq '.status.message | test(\"no one GPU has 4 free\")'",
+        true,
+    );
+    apply("monitor", &asking(3));
+    assert_eq!(exec("for-3", "echo $GPUSHARE_MEMORY_BYTES"), (12_u64 << 30).to_string());
+    assert_eq!(opened_by("for-3"), "card0 renderD128 kfd");
+}
+
+fn restarts() {
+    let cards = |minors: [u32; 2]| {
+        [Card::radeon("0000:01:00.0", minors[0]), Card::radeon("0000:02:00.0", minors[1])]
+    };
+    let host = graft(&cards([0, 1]).each_ref());
+    let config = format!("{AS_AMD}shares = 1");
+    let mut agent = Agent::start(&config);
+    apply("amd-pods", "s/replicas: 5/replicas: 2/");
+    come_to(2, 0);
+    let before = pods::fingerprint();
+    for _ in 0..10 {
+        sh("restart-kubelet");
+        advertised(2);
+        pods::running().iter().for_each(|pod| drop(opened_by(pod)));
+        drop(agent);
+        agent = Agent::start(&config);
+        advertised(2);
+    }
+    cards([0, 1])[1].unplug(host);
+    allocatable("amd.com/gpu", 1);
+    cards([0, 1])[1].arrive(host);
+    allocatable("amd.com/gpu", 2);
+    come_to(2, 0);
+    assert_eq!(pods::fingerprint(), before);
+
+    // As a reboot would, with the answers that the kubelet has kept.
+    drop(agent);
+    cards([0, 1]).iter().for_each(|card| card.unplug(host));
+    sh("rm -r /dev/gpushare /run/gpushare /run/cdi/gpushare*");
+    cards([2, 3]).iter().for_each(|card| card.arrive(host));
+    let _agent = Agent::start(&config);
+    advertised(2);
+    pods::kill_containers();
+    gives(
+        "kubectl get pods -o json | jq '[.items[].status.containerStatuses[0] | select(.ready).restartCount] | add'",
+        2,
+    );
+    for pod in pods::running() {
+        let minor = if gpus_of(&pod) == "0000-01-00-0" { 2 } else { 3 };
+        assert_eq!(
+            exec(&pod, "stat -c %T /dev/dri/* | sort -u"),
+            Host::node_minor(minor).to_string()
+        );
+        assert!(opened_by(&pod).contains(&format!("renderD{}", 128 + minor)));
+    }
+}
+
+fn workstation() {
+    graft(&[&Card::intel("0000:00:02.0", 0), &Card::intel("0000:03:00.0", 1)]);
+    let _agent = Agent::start(&sh(&format!("cat {EXAMPLES}/intel-workstation.toml")));
+    allocatable("gpushare.io/intel", 100);
+    let nodes = "pci-0000:03:00.0-card pci-0000:03:00.0-render card1 renderD129";
+    apply("monitor", "s,gpushare.io/all-gpus,gpushare.io/intel,");
+    assert_eq!(opened_by("monitor"), nodes);
+
+    let script =
+        "id -u; for node in $(find /dev/dri -type c | sort); do : <>$node; basename $node; done";
+    let opened = sh(&format!(
+        "export CONTAINERS_CONF=$PWD/tests/e2e/rig/containers.conf
+         ctr images export - localhost/busybox:rig | podman load --quiet >/dev/null
+         IMAGE=localhost/busybox:rig {EXAMPLES}/jupyter-intel 8888 sh -ec '{script}' | xargs"
+    ));
+    assert_eq!(opened, format!("1000 {nodes}"));
+}
