@@ -1,7 +1,7 @@
 CARGO_TARGET_DIR ?= target
 DEMO_HOST := $(CARGO_TARGET_DIR)/demo-host
 
-.PHONY: help demo test e2e build dist manifests bench lint deps
+.PHONY: help demo test fuzz e2e build dist manifests bench lint deps
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## /\1\t/p' Makefile
@@ -14,6 +14,9 @@ demo: deps ## Run the agent on a made-up host
 test: deps ## Run the tests
 	@scripts/install-deps strace
 	cargo test --locked
+
+fuzz: deps ## Try each parser on a million damaged samples
+	PROPTEST_CASES=1000000 PROPTEST_RNG_SEED=$$(date +%s) cargo test --locked --lib fuzz
 
 e2e: deps ## Run the tests on a real kubelet and a real systemd; needs root, Debian 12 and micromamba
 	tests/e2e/rig/setup
@@ -31,12 +34,13 @@ manifests: ## Render packaging/manifests from the chart; needs helm
 	packaging/render-manifests packaging/manifests
 
 bench: deps ## Measure the release build's speed and memory
-	cargo bench --locked --bench speed
+	cargo bench --locked --bench speed -- $(ONLY)
 
-lint: deps ## Run rustfmt, clippy and shellcheck
-	@scripts/install-deps shellcheck
+lint: deps ## Run rustfmt, clippy, shellcheck and cargo-deny
+	@scripts/install-deps shellcheck cargo-deny
 	cargo fmt --check
 	cargo clippy --locked --all-targets --test e2e -- -D warnings
+	cargo deny --locked check licenses sources bans
 	shellcheck -x $$(grep -rlE '^(#!.*sh|# shellcheck shell=.*)$$' .ci packaging scripts tests)
 
 deps: ## Install the system packages that are missing

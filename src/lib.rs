@@ -25,4 +25,7 @@ mod report;
 
 mod model;
 
+#[cfg(test)]
+mod fuzz;
+
 pub use cli::{command, main};

@@ -1,4 +1,4 @@
-# A GPU by vendor and model. The driver of some GPUs gives no model, hence the `?`.
+# A GPU by vendor and model. Not every GPU has a model, and a missing one would be an error.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata: {name: select}
@@ -11,7 +11,9 @@ spec:
             deviceClassName: nvidia.gpushare.io
             selectors:
               - cel:
-                  expression: device.attributes["gpushare.io"].?model.orValue("").contains("4090")
+                  expression: >-
+                    "model" in device.attributes["gpushare.io"]
+                    && device.attributes["gpushare.io"].model.contains("4090")
 ---
 apiVersion: v1
 kind: Pod

@@ -1,16 +1,9 @@
 //! Preparing a claim is recording it: each pass makes the CDI devices of what is recorded.
 
-use super::memory::Memory;
 use super::pass::Agent;
-use crate::host::Host;
-use crate::model::{Claim, Claims, Finding};
+use crate::model::{Claim, Claims};
 use crate::policy;
 use crate::provision::claims;
-
-/// The record or, if that is lost, this boot's copy.
-pub fn known(host: &Host, memory: &Memory) -> Result<Claims, Finding> {
-    Ok(claims::load(host)?.unwrap_or_else(|| memory.claims.clone()))
-}
 
 impl Agent {
     /// One that is recorded already does not need the API server's answer.
@@ -19,9 +12,9 @@ impl Agent {
         uid: &str,
         allocated: Result<Claim, String>,
     ) -> Result<Claim, String> {
-        let mut all = known(&self.host, &self.memory).map_err(|finding| finding.message)?;
+        let mut all = self.memory.known_claims(&self.host).map_err(|finding| finding.message)?;
         let allocated = allocated.or_else(|error| all.get(uid).cloned().ok_or(error))?;
-        let claim = policy::admit(uid, allocated, &all, &self.snapshot.shares)?;
+        let claim = policy::admit(uid, allocated, &all, &self.snapshot)?;
         if all.insert(uid.into(), claim.clone()).as_ref() != Some(&claim) {
             self.record(all)?;
         }
@@ -29,7 +22,7 @@ impl Agent {
     }
 
     pub fn unprepare(&mut self, uids: &[String]) -> Result<(), String> {
-        let mut all = known(&self.host, &self.memory).map_err(|finding| finding.message)?;
+        let mut all = self.memory.known_claims(&self.host).map_err(|finding| finding.message)?;
         match all.extract_if(.., |uid, _| uids.contains(uid)).count() {
             0 => Ok(()),
             _ => self.record(all),

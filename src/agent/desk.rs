@@ -111,6 +111,7 @@ impl Desk {
             }
             News::Dra(dra::News::Registered) => return Sequel::CheckSlices,
             News::Plugin(plugin::News::Troubles(findings)) => self.plugin_troubles = findings,
+            News::Plugin(plugin::News::RivalMayBeGone) => {}
             News::Dra(dra::News::Troubles(findings)) => self.dra_troubles = findings,
             News::Dra(dra::News::Prepare { uid, allocated, receipt }) => {
                 match agent.prepare(&uid, allocated) {

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use super::lock;
 use crate::config::Sources;
-use crate::discover::{CDI_FOLDERS, DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT};
+use crate::discover::{CDI_FOLDERS, GKE_DRIVER_ROOT};
 use crate::host::Host;
 use crate::kubelet::{GKE_MARK, telling_paths};
+use crate::model::DRIVER_CONTAINER_ROOT;
 use crate::provision;
 use crate::watch::{Interest, Wake};
 
@@ -37,7 +38,9 @@ pub fn interests(host: &Host, sources: &Sources) -> Vec<Interest> {
         add(host, &folder, &name, true, Wake::Host);
     }
     for folder in CDI_FOLDERS {
-        add(host, folder.as_ref(), "nvidia".as_ref(), true, Wake::Host);
+        for toolkits in ["nvidia", "management"] {
+            add(host, folder.as_ref(), toolkits.as_ref(), true, Wake::Host);
+        }
     }
 
     let (config_host, main) = sources.main_file(host);

@@ -10,7 +10,7 @@ use crate::discover::Recall;
 use crate::host::{self, DRAFT_NAME, Durability, Host};
 use crate::model::{Claims, Finding, StockPlugin};
 use crate::policy::{Feed, Witness};
-use crate::provision::{Ledger, Names};
+use crate::provision::{Ledger, Names, claims};
 
 const FILE: &str = "/run/gpushare/memory.json";
 
@@ -42,6 +42,11 @@ impl Memory {
     pub fn load(host: &Host) -> Self {
         let content = host.own_file(FILE).ok().flatten();
         content.and_then(|content| serde_json::from_slice(&content).ok()).unwrap_or_default()
+    }
+
+    /// The record or, if that is lost, this boot's copy.
+    pub fn known_claims(&self, host: &Host) -> Result<Claims, Finding> {
+        Ok(claims::load(host)?.unwrap_or_else(|| self.claims.clone()))
     }
 
     /// Writes only if the file would change.

@@ -1,11 +1,11 @@
 //! The half of a pass that only reads: look at the host, decide, plan.
 
+use super::Refusal;
 use super::memory::Memory;
-use super::{Refusal, claims};
 use crate::config::Settings;
 use crate::discover::{self, nvml};
 use crate::host::Host;
-use crate::kubelet::find_plugins;
+use crate::kubelet::{checkpointed, find_plugins};
 use crate::model::{
     Advertise, Claims, Code, Finding, Incident, Inventory, KubeletReply, Offer, Plugins, Snapshot,
     overridden,
@@ -56,10 +56,11 @@ pub fn survey(
     let mut plugins = find_plugins(host);
     plugins.on_gke |= memory.on_gke;
 
+    memory.witness.expect(|| checkpointed(host));
     memory.witness.hear(&kubelet);
     let found = Found::read(host, inventory, kubelet.root());
     let mut findings = Vec::new();
-    let mut claims = claims::known(host, memory).map_err(|finding| findings.push(finding)).ok();
+    let mut claims = memory.known_claims(host).map_err(|finding| findings.push(finding)).ok();
     let dev_names = found.dev_names(&memory.names.link_names);
     let no_claims = Claims::new();
     let usage = policy::usage(
@@ -93,6 +94,7 @@ pub fn survey(
             has_claims || shares.allotments.iter().any(|it| it.advertise == Advertise::Dra);
         offer.driver_socket = needs_driver.then(|| Offer::driver_socket_in(kubelet.root()));
         findings.extend(policy::yield_to_rivals(&mut offer, &plugins));
+        memory.witness.adopt(&offer);
         findings.extend(policy::incomplete_driver(&shares, inventory));
         findings.extend(inventory.findings.iter().cloned().chain(decided));
         findings.extend(nvml::finding(host, inventory, &memory.recall));

@@ -8,6 +8,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::error::{ConfigError, Invalid};
 use super::{Matcher, Rule, Settings, Sizing, value};
+use crate::model::saved;
 
 type Result<T> = std::result::Result<T, ConfigError>;
 
@@ -46,11 +47,24 @@ const MATCH: Scope = Scope {
 };
 
 pub fn merge(settings: &mut Settings, path: &Path, content: &[u8]) -> Result<()> {
-    let file = File::new(path, content)?;
-    let table = DeTable::parse(file.text).map_err(|error| {
-        let problem = format!("not valid TOML: {}", error.message());
-        let fix = "write each key once, as `key = value`, with text in double quotes";
-        Invalid::new(problem, fix).at(file.origin(error.span().unwrap_or_default()))
+    let text = saved::decode(content).map_err(|(problem, line)| {
+        Invalid::new(problem, "save it as UTF-8").at(format!("{}:{line}", path.display()))
+    })?;
+    let text = saved::plain(text);
+    let file = File::new(path, &text);
+    let table = DeTable::parse(&text).map_err(|error| {
+        let span = error.span().unwrap_or_default();
+        let (cause, fix) = match saved::oddity(&text, file.line(span.start)) {
+            Some(oddity) => (oddity, "take that out, or type the line anew"),
+            None if error.message().contains("recurs") => {
+                ("it is nested more than 80 deep", "no setting needs more than two levels")
+            }
+            None => (
+                error.message(),
+                "write each key once, as `key = value`, with text in double quotes",
+            ),
+        };
+        Invalid::new(format!("not valid TOML: {cause}"), fix).at(file.origin(span))
     })?;
     let mut sizing = None;
     for field in file.fields(table.get_ref()) {
@@ -116,29 +130,20 @@ fn matcher(table: &Field) -> Result<Matcher> {
 
 struct File<'a> {
     path: &'a Path,
-    text: &'a str,
     line_ends: Vec<usize>,
 }
 
 impl<'a> File<'a> {
-    fn new(path: &'a Path, content: &'a [u8]) -> Result<Self> {
-        let not_utf8 = |problem, line: usize| {
-            Invalid::new(problem, "save it as UTF-8").at(format!("{}:{line}", path.display()))
-        };
-        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, _, ..] | [_, 0, ..] = content {
-            return Err(not_utf8("the file is UTF-16 text", 1));
-        }
-        let text = str::from_utf8(content).map_err(|error| {
-            let breaks = content.iter().take(error.valid_up_to()).filter(|byte| **byte == b'\n');
-            not_utf8("the file is not UTF-8 text", breaks.count() + 1)
-        })?;
-        let text = text.trim_start_matches('\u{feff}');
-        Ok(Self { path, text, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() })
+    fn new(path: &'a Path, text: &str) -> Self {
+        Self { path, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() }
+    }
+
+    fn line(&self, offset: usize) -> usize {
+        self.line_ends.partition_point(|end| *end < offset) + 1
     }
 
     fn origin(&self, span: Range<usize>) -> String {
-        let line = self.line_ends.partition_point(|end| *end < span.start) + 1;
-        format!("{}:{line}", self.path.display())
+        format!("{}:{}", self.path.display(), self.line(span.start))
     }
 
     fn fields(&'a self, table: &'a DeTable<'a>) -> impl Iterator<Item = Field<'a>> {
@@ -177,8 +182,9 @@ impl Field<'_> {
     }
 
     fn boolean(&self) -> Result<bool> {
-        let fix = format!("write `{} = true` or `{0} = false`, without quotes", self.key);
-        self.value.as_bool().ok_or_else(|| self.wrong_type("true or false", &fix))
+        let fix = format!("write `{} = true` or `{0} = false`", self.key);
+        let quoted = || self.value.as_str()?.trim().to_ascii_lowercase().parse().ok();
+        self.value.as_bool().or_else(quoted).ok_or_else(|| self.wrong_type("true or false", &fix))
     }
 
     fn set_sizing(&self, sizing: &mut Option<Sizing>) -> Result<()> {
@@ -245,15 +251,17 @@ mod tests {
     }
 
     #[test]
-    fn a_file_from_windows_reads_like_a_clean_one() {
-        let clean = parse("shares = 16\n[[gpu]]\nmatch = { vendor = \"nvidia\" }\n");
-        let saved = "\u{feff}shares = \"16\"\r\n[[gpu]]\r\nmatch = { vendor = \"NVIDIA\" }\r\n";
-        assert_eq!(parse(saved).unwrap(), clean.unwrap());
-    }
-
-    #[test]
     fn deep_nesting_is_an_error_and_not_a_crash() {
         assert!(parse(&format!("shares = {}", "[".repeat(200_000))).is_err());
         assert!(parse(&format!("{}b = 1", "a.".repeat(200_000))).is_err());
+    }
+
+    #[test]
+    fn fuzz() {
+        let rules = "shares = 8\n[[gpu]]\nmatch = { pci = '3b:00.0', model = '*T4' }\nshare_memory = '1Gi'\nresource = 'a.b/c'";
+        crate::fuzz::run(&[rules, "metrics_listen = ':1'\nnode_name = 'a.b'"], |text| {
+            let error = parse(text).err();
+            assert!(error.is_none_or(|it| it.origin.starts_with("c.toml:") && !it.fix.is_empty()));
+        });
     }
 }

@@ -199,4 +199,16 @@ mod tests {
             assert!(shares(text).is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn fuzz() {
+        crate::fuzz::run(&["24GiB", "24576 MiB", "1.5GB", "1000", "00000000:3B:00.0"], |text| {
+            assert!(matches!(
+                share_memory(text),
+                Err(_) | Ok(Count::ByMemory(0x10_0000..=0x4_0000_0000_0000))
+            ));
+            assert!(matches!(shares(text), Err(_) | Ok(Count::Fixed(1..=1000))));
+            assert!(pci(text).ok().is_none_or(|address| pci(&address.to_string()) == Ok(address)));
+        });
+    }
 }

@@ -5,18 +5,20 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::drm::Minors;
 use super::nvidia::{GKE_DRIVER_ROOT, find_node};
 use crate::host::Host;
 use crate::model::{DeviceNode, Fittings, Gpu, Libraries, Mount, Vendor};
 
 /// In the order in which a runtime prefers them.
 pub const CDI_FOLDERS: [&str; 2] = ["/run/cdi", "/etc/cdi"];
-const TOOLKIT_KIND: &str = "nvidia.com/gpu";
+/// The GPU Operator writes only the second, which lacks the graphics libraries.
+const TOOLKIT_KINDS: [&str; 2] = ["nvidia.com/gpu", "management.nvidia.com/gpu"];
 const CONTROLS: [(&str, &str); 4] = [
     ("ctl", "nvidiactl"),
     ("uvm", "nvidia-uvm"),
     ("uvm-tools", "nvidia-uvm-tools"),
-    (DeviceNode::MODESET, "nvidia-modeset"),
+    (DeviceNode::GRAPHICS, "nvidia-modeset"),
 ];
 
 pub fn read(host: &Host, gpus: &[Gpu]) -> Fittings {
@@ -24,9 +26,16 @@ pub fn read(host: &Host, gpus: &[Gpu]) -> Fittings {
         return Fittings::default();
     };
     let control = |(role, name)| Some((role, find_node(host, name).ok()??));
+    let drm =
+        |gpu: &Gpu| Some((gpu.id, Minors::of(host, &gpu.pci_folder).ok()?.nodes(host).ok()??));
     let libraries = gke_folder(host).or_else(|| toolkit_spec(host, gpu.driver_version.as_deref()));
     Fittings {
         nvidia_controls: CONTROLS.into_iter().filter_map(control).collect(),
+        nvidia_drm: gpus
+            .iter()
+            .filter(|gpu| gpu.vendor == Vendor::Nvidia)
+            .filter_map(drm)
+            .collect(),
         nvidia_libraries: libraries.unwrap_or_default(),
     }
 }
@@ -66,12 +75,17 @@ fn toolkit_spec(host: &Host, driver_version: Option<&str>) -> Option<Libraries> 
         names.map(move |name| Path::new(folder).join(name))
     });
     let texts = files.filter_map(|file| host.attribute(file).ok()?);
-    let CommonEdits { env, mounts, hooks } = texts
-        .filter(|text| text.contains(TOOLKIT_KIND))
-        .filter_map(|text| serde_saphyr::from_str::<Spec>(&text).ok())
-        .filter(|spec| spec.kind == TOOLKIT_KIND)
-        .map(|spec| spec.container_edits)
-        .find(|edits| driver_version.is_none_or(|version| edits.suits(version)))?;
+    let specs = texts.filter(|text| TOOLKIT_KINDS.iter().any(|kind| text.contains(kind)));
+    let specs = specs.filter_map(|text| serde_saphyr::from_str::<Spec>(&text).ok());
+    let suited =
+        specs.filter(|it| driver_version.is_none_or(|version| it.container_edits.suits(version)));
+    let ranked =
+        suited.filter_map(|it| Some((TOOLKIT_KINDS.iter().position(|kind| *kind == it.kind)?, it)));
+    let CommonEdits { mut env, mounts, hooks } =
+        ranked.min_by_key(|(rank, _)| *rank)?.1.container_edits;
+    // Else NVIDIA's runtime would go by a CUDA image's `all`.
+    env.retain(|variable| !variable.starts_with("NVIDIA_VISIBLE_DEVICES="));
+    env.push("NVIDIA_VISIBLE_DEVICES=void".into());
     Some(Libraries::ToolkitSpec(json!({"env": env, "mounts": mounts, "hooks": hooks})))
 }
 

@@ -9,6 +9,8 @@ use crate::model::{Gpu, SkipReason, Vendor};
 
 pub(super) fn judge(look: &mut Look, device: &Device) -> Result<Verdict> {
     let host = look.host;
+    // First, since a failed start is logged before the nodes are made.
+    let binding = look.recall.binding(device, None, || Ok(Identity::default()))?;
     let minors = Minors::of(host, &device.folder)?;
     // The kernel registers the render node first, so a card without one will never have one.
     if minors.render.is_none() && minors.card.is_some() {
@@ -17,7 +19,6 @@ pub(super) fn judge(look: &mut Look, device: &Device) -> Result<Verdict> {
     let Some(nodes) = minors.nodes(host)? else {
         return Ok(Verdict::Skip(SkipReason::NoDeviceNode, minors.missing()));
     };
-    let binding = look.recall.binding(device, None, || Ok(Identity::default()))?;
     let model = binding.model_or_else(|| names::look_up(host, device));
     Ok(Verdict::Usable(vec![Gpu { model, ..device.gpu(host, Vendor::Intel, nodes) }]))
 }

@@ -135,4 +135,13 @@ mod tests {
         }
         assert_eq!(video_memory("heap_type 0\nsize_in_bytes 64"), None);
     }
+
+    #[test]
+    fn fuzz() {
+        let node = "simd_count 152\nlocation_id 58630\ndomain 1\ndrm_render_minor 190\ngfx_target_version 90402";
+        crate::fuzz::run(&[node, "heap_type 1\nsize_in_bytes 68702699520"], |text| {
+            assert!(Node::parse(text).is_none_or(|it| it.render_minor > 0 && it.partition() < 8));
+            assert_ne!(video_memory(text), Some(0));
+        });
+    }
 }

@@ -2,6 +2,7 @@
 
 mod amd;
 mod drm;
+mod fault;
 mod fittings;
 mod health;
 mod intel;
@@ -15,11 +16,12 @@ mod recall;
 use std::io::ErrorKind;
 
 pub use fittings::CDI_FOLDERS;
-pub use nvidia::{DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT};
+pub use nvidia::GKE_DRIVER_ROOT;
 pub use recall::Recall;
 
 use crate::host::{self, Host};
 use crate::model::{Code, Finding, Gpu, Incident, Inventory, SkipReason, Vendor};
+use health::Patient;
 use pci::Device;
 
 /// What a vendor's module makes of one PCI device.
@@ -51,30 +53,38 @@ pub fn inventory(
     let incidents = recall.unheard(incidents);
     let mut look = Look { host, recall, topology: None, failures: Vec::new() };
     let mut inventory = Inventory::default();
-    let mut devices = Vec::new();
-    for address in addresses {
-        let mut found = Vec::new();
-        let (mut skipped, mut fault) = (None, None);
-        if let Some(device) = look.attempt(Device::read(host, address)) {
-            let before = look.recall.before(&device);
-            match look.judge(&device) {
-                Verdict::Usable(gpus) => found = gpus,
-                Verdict::Skip(reason, detail) => skipped = Some(device.skipped(reason, detail)),
-            }
-            fault = look.recall.judge_health(host, (&device, before), &incidents);
-            devices.push(device);
+    let (mut devices, mut unread) = (Vec::new(), Vec::new());
+    for pci in addresses {
+        let (mut found, mut skipped, before) = (Vec::new(), None, look.recall.before(pci));
+        let device = look.attempt(Device::read(host, pci));
+        match device.as_ref().map(|device| (device, look.judge(device))) {
+            Some((_, Verdict::Usable(gpus))) => found = gpus,
+            Some((it, Verdict::Skip(reason, detail))) => skipped = Some(it.skipped(reason, detail)),
+            None => {}
         }
-        found.iter_mut().for_each(|gpu| gpu.fault.clone_from(&fault));
         if let Some(failure) = look.failures.drain(..).next() {
             inventory.findings.push(read_failed(&failure));
-            found = look.recall.fill_gaps(host, address, found);
+            found = look.recall.fill_gaps(host, pci, found);
+            unread.extend(device.is_none().then_some(pci));
         }
+        let seen = device.as_ref().map(|device| (device.vendor(), &device.folder));
+        if let Some((vendor, folder)) =
+            seen.or(found.first().map(|it| (Some(it.vendor), &it.pci_folder)))
+        {
+            let fault = look.recall.judge_health(
+                host,
+                (Patient { pci, vendor, folder }, before),
+                &incidents,
+            );
+            found.iter_mut().for_each(|gpu| gpu.fault.clone_from(&fault));
+        }
+        devices.extend(device);
         inventory.skipped.extend(skipped.filter(|_| found.is_empty()));
         inventory.gpus.append(&mut found);
     }
     inventory.nvidia_minors = nvidia::reserved_minors(&devices, recall);
     inventory.fittings = fittings::read(host, &inventory.gpus);
-    recall.update(&devices, &mut inventory);
+    recall.update(&devices, &unread, &mut inventory);
     Ok(inventory)
 }
 

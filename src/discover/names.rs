@@ -76,4 +76,16 @@ mod tests {
         assert_eq!(in_amdgpu_ids(lines(ids), 0x73df, 0xc1).unwrap(), "RX 6700 XT, OC");
         assert_eq!(in_amdgpu_ids(lines(ids), 0x73df, 0xc2), None);
     }
+
+    #[test]
+    fn fuzz() {
+        crate::fuzz::run(&["1002  AMD\n\t73df  Navi 22\n", "73DF,\tC1,\tRX 6700 XT\n"], |text| {
+            let name = in_pci_ids(lines(text), 0x1002, 0x73df).or(in_amdgpu_ids(
+                lines(text),
+                0x73df,
+                0xc1,
+            ));
+            assert!(name.is_none_or(|name| !name.is_empty() && text.contains(&name)));
+        });
+    }
 }

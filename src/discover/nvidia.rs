@@ -7,10 +7,8 @@ use super::pci::Device;
 use super::recall::{Identity, Recall};
 use super::{Look, Verdict, names};
 use crate::host::{Error, Host, Result};
-use crate::model::{Gpu, SkipReason, Vendor};
+use crate::model::{DRIVER_CONTAINER_ROOT, Gpu, SkipReason, Vendor};
 
-/// Where the GPU Operator's driver container shows its own root, nodes included.
-pub const DRIVER_CONTAINER_ROOT: &str = "/run/nvidia/driver";
 pub const GKE_DRIVER_ROOT: &str = "/home/kubernetes/bin/nvidia";
 const PROC: &str = "/proc/driver/nvidia";
 
@@ -79,10 +77,17 @@ fn parse_information(text: &str) -> Option<Identity> {
     };
     (!fields.is_empty()).then(|| Identity {
         model: field("Model").map(Into::into),
-        uuid: field("GPU UUID").filter(|uuid| uuid.starts_with("GPU-")).map(Into::into),
-        minor: field("Device Minor").and_then(|minor| minor.parse().ok()),
+        uuid: field("GPU UUID").filter(|uuid| is_uuid(uuid)).map(Into::into),
+        minor: field("Device Minor")
+            .and_then(|minor| minor.parse().ok())
+            .filter(|minor| *minor < 254),
         excluded: field("GPU Excluded").or(field("Blacklisted")) == Some("Yes"),
     })
+}
+
+/// It goes into a container's list of GPUs, where a comma would add another.
+fn is_uuid(text: &str) -> bool {
+    text.starts_with("GPU-") && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
 }
 
 #[cfg(test)]
@@ -107,5 +112,22 @@ mod tests {
             Some(Identity { excluded: true, ..Identity::default() })
         );
         assert_eq!(parse_information("rubbish"), None);
+        for text in ["GPU UUID: GPU- ab", "GPU UUID: GPU-a,all", "Device Minor: 255"] {
+            assert_eq!(parse_information(text), Some(Identity::default()), "{text}");
+        }
+    }
+
+    #[test]
+    fn fuzz() {
+        let sample =
+            "Model: \t Tesla T4\nGPU UUID: \t GPU-ab\nDevice Minor: \t 3\nGPU Excluded:\t No";
+        crate::fuzz::run(&[sample], |text| {
+            let Identity { uuid, minor, .. } = parse_information(text).unwrap_or_default();
+            // They go into a variable with commas, and into a node's name.
+            assert!(
+                uuid.is_none_or(|it| it.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'))
+            );
+            assert!(minor.is_none_or(|minor| minor < 254));
+        });
     }
 }

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::health::Fault;
-use super::nvml;
+use super::fault::Fault;
 use super::pci::Device;
 use crate::host::{Host, Result, Stamp};
-use crate::model::{Gpu, Inventory, PciAddress};
+use crate::model::{ComputeMode, Gpu, Inventory, PciAddress};
 
 /// Good for one boot.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -35,8 +34,8 @@ pub(super) struct Binding {
     pub identity: Identity,
     catalogue_name: Option<String>,
     /// May stem from an earlier binding of the same GPU.
-    pub nvml: Option<nvml::Answer>,
-    pub nvml_state: nvml::State,
+    pub nvml: Option<Answer>,
+    pub nvml_state: NvmlState,
     pub fault: Option<Fault>,
 }
 
@@ -46,6 +45,25 @@ pub(super) struct Identity {
     pub uuid: Option<String>,
     pub minor: Option<u32>,
     pub excluded: bool,
+}
+
+/// What NVML says of one GPU.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Answer {
+    pub model: Option<String>,
+    pub uuid: Option<String>,
+    pub minor: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub compute_mode: Option<ComputeMode>,
+    #[serde(default)]
+    pub needs_recovery: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NvmlState {
+    Unasked,
+    Answered,
+    Failed(String),
 }
 
 impl Binding {
@@ -79,8 +97,8 @@ impl Recall {
                 let nvml = earlier
                     .and_then(|earlier| earlier.nvml.clone())
                     .filter(|answer| identity.uuid.is_none() || answer.uuid == identity.uuid)
-                    .map(|answer| nvml::Answer { minor: None, ..answer });
-                let nvml_state = nvml::State::Unasked;
+                    .map(|answer| Answer { minor: None, ..answer });
+                let nvml_state = NvmlState::Unasked;
                 Binding { stamps, identity, catalogue_name: None, nvml, nvml_state, fault: None }
             }
         };
@@ -112,8 +130,13 @@ impl Recall {
     }
 
     /// Notes what is there now, and adds to the inventory what no longer is.
-    pub(super) fn update(&mut self, devices: &[Device], inventory: &mut Inventory) {
-        for (address, binding) in &mut self.bindings {
+    pub(super) fn update(
+        &mut self,
+        devices: &[Device],
+        unread: &[PciAddress],
+        inventory: &mut Inventory,
+    ) {
+        for (address, binding) in self.bindings.iter_mut().filter(|it| !unread.contains(it.0)) {
             let device = devices.iter().find(|device| device.address == *address);
             let now = device.and_then(|device| device.binding);
             if binding.stamps.is_some_and(|stamps| stamps.driver_link != now) {

@@ -31,20 +31,28 @@ pub async fn standing(server: &Server) -> Result<Standing, Failure> {
     Ok(Standing::of(&server.slices().await?))
 }
 
+/// One slice that is refused does not stop the others.
 pub async fn publish(server: &Server, wanted: &[Slice]) -> Result<Standing, Failure> {
-    let node = server.node();
+    let names: Vec<_> =
+        wanted.iter().map(|it| Value::from(slice::name(server.node(), it.gpu))).collect();
+    let name_of = |object: &Value| object.pointer("/metadata/name").cloned().unwrap_or_default();
     let mut stored = server.slices().await?;
-    let (mut objects, mut owner, mut writes) = (Vec::new(), None, 0);
-    for slice in wanted {
-        let name = Value::from(slice::name(node, slice.gpu));
-        let old = stored.extract_if(.., |it| it.pointer("/metadata/name") == Some(&name)).next();
-        writes += usize::from(!old.as_ref().is_some_and(|old| slice.is_stored_as(old)));
-        objects.push(match old {
-            Some(old) if slice.is_stored_as(&old) => old,
+    let (mut objects, mut owner, mut writes) = (Vec::new(), None, Vec::new());
+    // First, since a slice may be stale because its GPU has failed.
+    for stale in stored.extract_if(.., |it| !names.contains(&name_of(it))).collect::<Vec<_>>() {
+        writes.push(server.delete_slice(&stale).await);
+    }
+    for (slice, name) in wanted.iter().zip(names) {
+        let old = stored.extract_if(.., |object| name_of(object) == name).next();
+        let written = match old {
+            Some(old) if slice.is_stored_as(&old) => {
+                objects.push(old);
+                continue;
+            }
             Some(old) => {
                 let generation = old.pointer("/spec/pool/generation").and_then(Value::as_u64);
-                let spec = slice.spec(node, generation.unwrap_or(0).saturating_add(1));
-                server.replace_slice(&old, spec).await?
+                let spec = slice.spec(server.node(), generation.unwrap_or(0).saturating_add(1));
+                server.replace_slice(&old, spec).await
             }
             None => {
                 // With its Node as the owner, a slice goes when that does.
@@ -52,15 +60,13 @@ pub async fn publish(server: &Server, wanted: &[Slice]) -> Result<Standing, Fail
                     owner = Some(server.owner_reference().await?);
                 }
                 let metadata = json!({"name": name, "ownerReferences": [owner]});
-                server.create_slice(metadata, slice.spec(node, 1)).await?
+                server.create_slice(metadata, slice.spec(server.node(), 1)).await
             }
-        });
+        };
+        writes.push(written.map(|object| objects.push(object)));
     }
-    for stale in &stored {
-        server.delete_slice(stale).await?;
+    if let changed @ 1.. = writes.iter().flatten().count() {
+        info!("Node {}: {} changed", server.node(), counted(changed, "ResourceSlice"));
     }
-    if let changed @ 1.. = writes + stored.len() {
-        info!("Node {node}: {} changed", counted(changed, "ResourceSlice"));
-    }
-    Ok(Standing::of(&objects))
+    writes.into_iter().collect::<Result<(), _>>().map(|()| Standing::of(&objects))
 }

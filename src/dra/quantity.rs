@@ -14,7 +14,7 @@ pub fn parse(text: &str) -> Option<u64> {
         _ => ["M", "G", "T", "P", "E"].into_iter().zip(2..).find(|it| it.0 == prefix)?.1,
     };
     let value = number.parse::<f64>().ok()? * base.powi(power);
-    (value >= 0.0).then(|| value.ceil() as u64)
+    (0.0..=i64::MAX as f64).contains(&value).then(|| value.ceil() as u64)
 }
 
 pub fn of_bytes(bytes: u64) -> String {
@@ -38,11 +38,18 @@ mod tests {
         ] {
             assert_eq!(parse(text), Some(value), "{text}");
         }
-        for text in ["", "Gi", "-1", "1Q", "NaN"] {
+        for text in ["", "Gi", "-1", "1Q", "NaN", "1e2553"] {
             assert_eq!(parse(text), None, "{text}");
         }
         for bytes in [15 << 30, 206_141_652_992 / 7] {
             assert_eq!(parse(&of_bytes(bytes)), Some(bytes));
         }
+    }
+
+    #[test]
+    fn fuzz() {
+        crate::fuzz::run(&["15Gi", "1e3", "500m"], |text| {
+            assert!(parse(text).is_none_or(|value| value < u64::MAX));
+        });
     }
 }

@@ -38,14 +38,15 @@ fn shortened(node: &str) -> String {
 }
 
 fn device(Allotment { gpu, count, share_bytes, .. }: &Allotment) -> Value {
-    let capacity = |all, one| json!({"value": all, "requestPolicy": {"default": one}});
-    let mut capacities =
-        Map::from_iter([("shares".into(), capacity(count.to_string(), "1".into()))]);
+    // Without the step, ten claims of `100m` would fit in one share. Admin access asks for 0.
+    let whole = json!({"default": "1", "validRange": {"min": "0", "step": "1"}});
+    let capacity = |all, policy| json!({"value": all, "requestPolicy": policy});
+    let mut capacities = Map::from_iter([("shares".into(), capacity(count.to_string(), whole))]);
     if let Some(memory) = gpu.memory_bytes.filter(|_| !gpu.integrated) {
         let part = (memory / u64::from(*count).max(1)).min(share_bytes.unwrap_or(u64::MAX));
         capacities.insert(
             "memory".into(),
-            capacity(quantity::of_bytes(memory), quantity::of_bytes(part)),
+            capacity(quantity::of_bytes(memory), json!({"default": quantity::of_bytes(part)})),
         );
     }
     json!({

@@ -1,5 +1,6 @@
 //! The kubelet, and the processes beside it: asking it, finding them, signalling plugins.
 
+mod checkpoint;
 mod nfd;
 mod plugins;
 mod pod_resources;
@@ -7,6 +8,7 @@ mod process;
 mod signal;
 mod socket;
 
+pub use checkpoint::checkpointed;
 pub use nfd::nfd_reads;
 pub use plugins::{GKE_MARK, find_plugins, telling_paths};
 pub use pod_resources::ask_kubelet;

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use strum::VariantArray;
 
+use super::checkpoint::CHECKPOINT;
+use super::pod_resources::{self, USUAL_ROOTS};
 use super::process::Process;
 use super::socket::connect;
 use crate::host::Host;
@@ -25,10 +27,12 @@ fn marks(plugin: StockPlugin) -> (&'static str, &'static str) {
     }
 }
 
-/// How the paths start that change when a plugin comes or goes, or a pod is given a device.
+/// How the paths start that change when a kubelet or a plugin comes or goes, or a pod is given a
+/// device.
 pub fn telling_paths() -> impl Iterator<Item = PathBuf> {
     let sockets = StockPlugin::VARIANTS.iter().map(|plugin| marks(*plugin).0);
-    sockets.chain(["kubelet_internal_checkpoint"]).map(|name| Path::new(PLUGIN_SOCKETS).join(name))
+    let names = sockets.chain([CHECKPOINT]).map(|name| Path::new(PLUGIN_SOCKETS).join(name));
+    names.chain(USUAL_ROOTS.map(|root| Path::new(root).join(pod_resources::SOCKET)))
 }
 
 pub fn find_plugins(host: &Host) -> Plugins {

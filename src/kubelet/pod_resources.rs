@@ -21,12 +21,13 @@ mod api {
 type Client = api::pod_resources_lister_client::PodResourcesListerClient<Channel>;
 
 /// The default, then k0s's, MicroK8s's and that of early k3s.
-const USUAL_ROOTS: [&str; 4] = [
+pub const USUAL_ROOTS: [&str; 4] = [
     "/var/lib/kubelet",
     "/var/lib/k0s/kubelet",
     "/var/snap/microk8s/common/var/lib/kubelet",
     "/var/lib/rancher/k3s/agent/kubelet",
 ];
+pub const SOCKET: &str = "pod-resources/kubelet.sock";
 const TIME_LIMIT: Duration = Duration::from_secs(3);
 /// How long after its start a kubelet may still be learning of its pods.
 const WARM_UP: Duration = Duration::from_secs(15);
@@ -39,7 +40,7 @@ pub async fn ask_kubelet(host: &Host, configured: Option<&Path>) -> KubeletReply
     let searched = std::iter::once_with(|| roots_in_use(host)).flatten();
     let mut reply = KubeletReply::Absent;
     for root in known.chain(searched) {
-        let socket = root.join("pod-resources/kubelet.sock");
+        let socket = root.join(SOCKET);
         match connect(host, &socket) {
             Ok(connection) => {
                 let cause = match timeout(TIME_LIMIT, ask(connection, root.clone())).await {

@@ -145,4 +145,13 @@ mod tests {
         }
         assert_eq!(flag_value("p\0config\0a", "config"), None);
     }
+
+    #[test]
+    fn fuzz() {
+        let stat = "7 (a) S 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 4242 20";
+        crate::fuzz::run(&[stat, "p\0-config\0a\0--config=b"], |text| {
+            assert!(start_time(text).is_none_or(|time| text.contains(&time.to_string())));
+            assert!(flag_value(text, "config").is_none_or(|value| !value.contains('\0')));
+        });
+    }
 }

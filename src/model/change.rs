@@ -51,7 +51,7 @@ pub enum Output {
     CdiSpec,
     #[strum(to_string = "CDI spec of claims")]
     ClaimsSpec,
-    #[strum(to_string = "the agent's sockets")]
+    #[strum(to_string = "sockets and device lists")]
     Sockets,
 }
 

@@ -7,6 +7,9 @@ use serde_json::Value;
 
 use super::{Gpu, GpuId, Vendor};
 
+/// Where the GPU Operator's driver container shows its own root, nodes included.
+pub const DRIVER_CONTAINER_ROOT: &str = "/run/nvidia/driver";
+
 pub type Variables = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -30,6 +33,8 @@ pub struct Mount {
 pub struct Fittings {
     /// Those that exist, each with its role.
     pub nvidia_controls: Vec<(&'static str, PathBuf)>,
+    /// The nodes in /dev/dri, where nvidia-drm is loaded.
+    pub nvidia_drm: BTreeMap<GpuId, Vec<PathBuf>>,
     pub nvidia_libraries: Libraries,
 }
 
@@ -56,7 +61,8 @@ pub struct DeviceNode {
 
 impl DeviceNode {
     pub const TWINS: &str = "/dev/gpushare/open";
-    pub const MODESET: &str = "modeset";
+    /// The role of the NVIDIA nodes that CUDA does not need.
+    pub const GRAPHICS: &str = "graphics";
 
     /// A node that any user can open, under a name that no reboot gives to another GPU.
     ///
@@ -64,7 +70,7 @@ impl DeviceNode {
     /// demand, and may be missing after the next boot, has no twin and goes through CDI alone.
     pub fn twin(&self) -> Option<PathBuf> {
         let name = format!("{}-{}", self.gpu, self.role);
-        (self.role != Self::MODESET).then(|| Path::new(Self::TWINS).join(name))
+        (self.role != Self::GRAPHICS).then(|| Path::new(Self::TWINS).join(name))
     }
 }
 
@@ -72,10 +78,8 @@ impl Fittings {
     pub fn nodes(&self, gpu: &Gpu) -> Vec<DeviceNode> {
         let node = |role, host: &Path| {
             // A driver container keeps NVIDIA's nodes under its own root.
-            let container = match gpu.vendor {
-                Vendor::Nvidia => Path::new("/dev").join(host.file_name().unwrap_or_default()),
-                Vendor::Amd | Vendor::Intel => host.into(),
-            };
+            let container =
+                Path::new("/").join(host.strip_prefix(DRIVER_CONTAINER_ROOT).unwrap_or(host));
             DeviceNode { gpu: gpu.id, role, host: host.into(), container }
         };
         let roles =
@@ -86,7 +90,11 @@ impl Fittings {
             ..own.clone()
         };
         let more = match gpu.vendor {
-            Vendor::Nvidia => self.nvidia_controls.iter().map(|it| node(it.0, &it.1)).collect(),
+            Vendor::Nvidia => {
+                let drm = self.nvidia_drm.get(&gpu.id).into_iter().flatten();
+                let controls = self.nvidia_controls.iter().map(|(role, it)| node(role, it));
+                controls.chain(drm.map(|it| node(DeviceNode::GRAPHICS, it))).collect()
+            }
             Vendor::Amd => vec![node("kfd", "/dev/kfd".as_ref())],
             // Intel's compute runtime opens these names.
             Vendor::Intel => own.iter().map(by_path).collect(),

@@ -66,6 +66,8 @@ pub enum ComputeMode {
     Default,
     Exclusive,
     Prohibited,
+    /// MIG is on. A GPU that has instances is skipped, so this one has none.
+    Mig,
 }
 
 #[cfg(test)]

@@ -7,10 +7,19 @@ use super::{PciAddress, Vendor};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Incident {
     pub subject: Subject,
-    /// `None` if the driver has started the GPU anew.
-    pub fault: Option<String>,
+    pub event: Event,
     /// `None` for a uevent.
     pub record: Option<LogRecord>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Event {
+    Fault(String),
+    /// The driver takes back the fault of this cause.
+    Retraction(String),
+    /// i915 goes on to report a start all the same, to keep the display alive.
+    FailedStart,
+    Start,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

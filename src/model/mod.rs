@@ -13,6 +13,7 @@ pub mod label;
 mod listing;
 mod offer;
 mod plugin;
+pub mod saved;
 mod shares;
 mod snapshot;
 pub mod text;
@@ -20,12 +21,14 @@ mod usage;
 
 pub use change::{Change, Entry, Output, Tally, Tree, Work};
 pub use claim::{Claim, ClaimedGpu, Claims};
-pub use container::{ContainerEdits, DeviceNode, Fittings, Libraries, Mount, Variables, cdi};
+pub use container::{
+    ContainerEdits, DRIVER_CONTAINER_ROOT, DeviceNode, Fittings, Libraries, Mount, Variables, cdi,
+};
 pub use evidence::{Check, Evidence, Verdict};
 pub use finding::{Code, Finding, Level};
 pub use gpu::{ComputeMode, Gpu, Vendor};
 pub use id::{GpuId, PciAddress, ShareId};
-pub use incident::{Incident, LogRecord, Subject};
+pub use incident::{Event, Incident, LogRecord, Subject};
 pub use inventory::{Inventory, SkipReason, Skipped};
 pub use label::Labels;
 pub use listing::{Container, DeviceName, Holding, KubeletReply, Listing};

@@ -32,6 +32,8 @@ pub struct Holder {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Device {
     pub name: DeviceName,
+    /// Whether the agent answers for it, as device plugin or as DRA driver.
+    pub is_own: bool,
     /// `None` for a plugin that is no vendor's.
     pub issuer: Option<StockPlugin>,
     pub gpu: Option<GpuId>,
@@ -85,12 +87,15 @@ impl Usage {
 
 impl Device {
     pub fn untraced(name: DeviceName) -> Self {
-        Self { name, issuer: None, gpu: None, share: None, replica: None, link: None }
-    }
-
-    /// Whether the agent gave it out, as device plugin or as DRA driver.
-    pub fn is_own(&self) -> bool {
-        self.name.resource == super::DOMAIN || self.name.id.parse::<ShareId>().is_ok()
+        Self {
+            name,
+            is_own: false,
+            issuer: None,
+            gpu: None,
+            share: None,
+            replica: None,
+            link: None,
+        }
     }
 
     /// Whether it is untraced, and nothing rules out this GPU.

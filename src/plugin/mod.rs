@@ -27,6 +27,7 @@ pub enum News {
         ids: Vec<String>,
     },
     Troubles(Vec<Finding>),
+    RivalMayBeGone,
 }
 
 /// It watches the kubelet's folder by itself, so that no pass delays a registration: a kubelet

@@ -81,8 +81,15 @@ impl Post {
     /// Does whatever is due. For a resource that `offer` lacks, that is a last, empty list.
     pub async fn tend(&mut self, host: &Host, offer: &Arc<Offer>) {
         let resource = offer.resources.get(&self.resource);
-        // A list would undo the rival's, and closing our stream would close the rival's too.
+        if let Some(socket) = &self.socket {
+            socket.offer.send_replace(Arc::clone(offer));
+        }
+        // The socket stays, since closing our stream would close the rival's too.
         if resource.is_some_and(|resource| resource.is_contested) {
+            // So does the rival's end close ours, and nothing else may tell of that.
+            if self.socket.as_ref().is_some_and(|socket| socket.streams.take_closing()) {
+                self.news.send(News::RivalMayBeGone).ok();
+            }
             (self.was_contested, self.trouble) = (true, None);
             return self.retry.reset();
         }
@@ -90,8 +97,7 @@ impl Post {
         if self.socket.take_if(|it| was_contested || !it.served.is_in_place(host)).is_some() {
             self.retry.reset();
         }
-        if let Some(Socket { offer: served, streams, .. }) = &self.socket {
-            served.send_replace(Arc::clone(offer));
+        if let Some(Socket { streams, .. }) = &self.socket {
             if streams.take_closing() {
                 self.retry.due_at = self.registered_at.map(|at| at + LEAST_PAUSE);
             }
@@ -101,6 +107,8 @@ impl Post {
         }
         let kubelet = host.stamp(Path::new(PLUGIN_SOCKETS).join("kubelet.sock"));
         if std::mem::replace(&mut self.kubelet, kubelet) != kubelet {
+            // It may not be listening yet, so the patience starts anew too.
+            self.trouble = None;
             self.retry.reset();
         }
         if resource.is_some() && self.retry.is_due() {

@@ -73,8 +73,11 @@ impl DevicePlugin for Service {
         let send_lists = async move {
             let mut sent = None;
             loop {
-                let list = device_list(&offers.borrow_and_update(), &resource);
-                if sent.as_ref() != Some(&list) {
+                let offer = Arc::clone(&offers.borrow_and_update());
+                let list = device_list(&offer, &resource);
+                // A list would undo that of a rival.
+                let is_contested = offer.resources.get(&resource).is_some_and(|it| it.is_contested);
+                if sent.as_ref() != Some(&list) && !is_contested {
                     lists.send(Ok(sent.insert(list).clone())).await.ok();
                 }
                 tokio::select! {

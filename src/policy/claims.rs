@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::model::{
     Advertise, Claim, ClaimedGpu, Claims, Container, DOMAIN, Device, DeviceName, Holder, ShareId,
-    Shares, Usage,
+    Snapshot, Usage,
 };
 
 /// Checks what the scheduler has `allocated`, and numbers its shares. The error is for the pod's
@@ -13,7 +13,7 @@ pub fn admit(
     uid: &str,
     allocated: Claim,
     claims: &Claims,
-    shares: &Shares,
+    Snapshot { shares, usage, .. }: &Snapshot,
 ) -> Result<Claim, String> {
     let wants = |it: &ClaimedGpu| (it.gpu, it.request.clone(), it.shares.len());
     let is_same =
@@ -23,6 +23,8 @@ pub fn admit(
     }
     let others = claims.iter().filter(|(other, _)| *other != uid).flat_map(|it| &it.1.devices);
     let mut taken: BTreeSet<_> = others.flat_map(ClaimedGpu::share_ids).collect();
+    let by_plugin = usage.holders.iter().filter(|it| it.device.name.resource != DOMAIN);
+    taken.extend(by_plugin.filter_map(|holder| holder.device.share));
     let mut claim = allocated;
     for ClaimedGpu { gpu, shares: indexes, .. } in &mut claim.devices {
         let mut offered = shares.allotments.iter().filter(|it| it.advertise == Advertise::Dra);
@@ -94,5 +96,5 @@ fn devices(claimed: &ClaimedGpu) -> impl Iterator<Item = Device> {
 }
 
 fn device_named(id: String) -> Device {
-    Device::untraced(DeviceName { resource: DOMAIN.into(), id })
+    Device { is_own: true, ..Device::untraced(DeviceName { resource: DOMAIN.into(), id }) }
 }

@@ -32,7 +32,7 @@ pub fn offer(settings: &Settings, shares: &Shares, inventory: &Inventory, usage:
         list(MONITOR_RESOURCE, &format!("all-gpus-{place}"), device);
     }
     // Under a name that the settings no longer give them.
-    let own = holders.iter().filter(|holder| holder.device.is_own()).chain(monitors);
+    let own = holders.iter().filter(|holder| holder.device.is_own).chain(monitors);
     for device in own.map(|it| &it.device).filter(|it| it.name.resource != DOMAIN) {
         let listed = Listed { share: device.share, is_retiring: true };
         let gpu = inventory.gpus.iter().find(|gpu| Some(gpu.id) == device.gpu);
@@ -47,19 +47,23 @@ pub fn offer(settings: &Settings, shares: &Shares, inventory: &Inventory, usage:
     offer
 }
 
-/// A stock plugin's id that a pod still holds is listed too, and takes the place of a share.
+/// A stock plugin's id that a pod still holds is listed too. It takes the place of a share, and so
+/// does a share that is held under another name.
 fn of_gpu(allotment: &Allotment, resource: &str, holders: &[Holder]) -> BTreeMap<String, Listed> {
     let gpu = allotment.gpu.id;
-    let mut listed = BTreeMap::new();
-    let held = holders.iter().map(|holder| &holder.device);
-    for device in held.filter(|it| it.gpu == Some(gpu) && it.name.resource == resource) {
+    let (mut listed, mut taken) = (BTreeMap::new(), BTreeMap::new());
+    let held = holders.iter().map(|holder| &holder.device).filter(|it| it.gpu == Some(gpu));
+    for device in held.filter(|it| it.is_own || it.name.resource == resource) {
         let share = device.share.unwrap_or(gpu.share(0));
-        let is_retiring = !device.is_own() || share.index >= allotment.count;
-        listed.insert(device.name.id.clone(), Listed { share: Some(share), is_retiring });
+        taken.insert(&device.name, share);
+        if device.name.resource == resource {
+            let is_retiring = device.name.id != share.to_string() || share.index >= allotment.count;
+            listed.insert(device.name.id.clone(), Listed { share: Some(share), is_retiring });
+        }
     }
-    let taken: BTreeSet<_> = listed.values().filter_map(|device| device.share).collect();
-    let free = allotment.share_ids().filter(|share| !taken.contains(share));
-    for share in free.take((allotment.count as usize).saturating_sub(listed.len())) {
+    let room = (allotment.count as usize).saturating_sub(taken.len());
+    let taken: BTreeSet<_> = taken.into_values().collect();
+    for share in allotment.share_ids().filter(|share| !taken.contains(share)).take(room) {
         listed.insert(share.to_string(), Listed { share: Some(share), is_retiring: false });
     }
     listed
@@ -71,7 +75,8 @@ pub fn yield_to_rivals(offer: &mut Offer, plugins: &Plugins) -> Vec<Finding> {
     for (name, resource) in &mut offer.resources {
         let listening = plugins.listening.iter().find(|socket| socket.resource == *name);
         // These have no socket while they wait for the driver, or for a restarting kubelet.
-        let mut waiting = plugins.running.iter().map(|process| process.plugin);
+        let is_mute = |it: &_| plugins.listening.iter().all(|socket| socket.plugin != Some(*it));
+        let mut waiting = plugins.running.iter().map(|process| process.plugin).filter(is_mute);
         let waiting = waiting.find(|it| it.vendor() == Vendor::Nvidia && name == "nvidia.com/gpu");
         let Some(rival) = listening.map(|socket| socket.plugin).or(waiting.map(Some)) else {
             continue;

@@ -98,7 +98,9 @@ fn best_fit(gpus: Vec<Candidate>, count: usize) -> Result<Candidate, String> {
     let bytes = gpus.iter().find_map(|gpu| gpu.allotment.share_bytes).unwrap_or(0);
     let possible = gpus.into_iter().filter(|gpu| gpu.chosen == required);
     let (fitting, tight): (Vec<_>, Vec<_>) = possible.partition(|gpu| room(gpu) >= count);
-    fitting.into_iter().min_by_key(room).ok_or_else(|| {
+    let needs_retiring =
+        |gpu: &Candidate| gpu.chosen + gpu.free.iter().filter(|it| !it.0).count() < count;
+    fitting.into_iter().min_by_key(|gpu| (needs_retiring(gpu), room(gpu))).ok_or_else(|| {
         format!(
             "no one GPU has {count} free shares of {}: the most on one is {}",
             size(bytes),

@@ -37,6 +37,10 @@ pub fn usage(
         match name.resource.as_str() {
             MONITOR_RESOURCE => usage.monitors.push(holder(Device::untraced(name.clone()))),
             DOMAIN => claims::add_listed(&mut usage, claims, container, &name.id),
+            _ if witness.has_adopted(name) => {
+                let adopted = |device| holder(Device { is_own: true, issuer: None, ..device });
+                usage.holders.extend(tracer.trace(name).map(adopted));
+            }
             _ => usage.holders.extend(tracer.trace(name).map(holder)),
         }
     }
@@ -82,7 +86,12 @@ impl Tracer<'_> {
         let (resource, id) = (name.resource.as_str(), name.id.as_str());
         let untraced = Device::untraced(name.clone());
         if let Ok(share) = id.parse::<ShareId>() {
-            return Some(Device { gpu: Some(share.gpu), share: Some(share), ..untraced });
+            return Some(Device {
+                is_own: true,
+                gpu: Some(share.gpu),
+                share: Some(share),
+                ..untraced
+            });
         }
         let stock = |issuer, replica: Option<u32>, gpu: Option<&Gpu>| Device {
             issuer: Some(issuer),

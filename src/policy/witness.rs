@@ -5,17 +5,19 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Container, DeviceName, Holding, KubeletReply};
+use crate::model::{Container, DeviceName, Holding, KubeletReply, Offer, ShareId};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Witness {
     kubelet_started: Option<SystemTime>,
     listed: BTreeSet<Holding>,
     /// Listed by an earlier kubelet, and not yet by the one that is warming up.
     inherited: BTreeSet<Holding>,
     /// Given out by the built-in plugin since the kubelet last answered.
-    #[serde(default)]
     granted: BTreeSet<Holding>,
+    /// A stock plugin's ids that the built-in one has listed for their holders.
+    adopted: BTreeSet<DeviceName>,
 }
 
 impl Witness {
@@ -25,14 +27,37 @@ impl Witness {
         if self.kubelet_started.replace(listing.started) != Some(listing.started) {
             self.inherited.append(&mut self.listed);
         }
-        self.inherited.retain(|it| listing.may_be_incomplete && !listing.held.contains(it));
+        let is_listed = |device: &DeviceName| listing.held.iter().any(|it| it.device == *device);
+        self.inherited.retain(|it| listing.may_be_incomplete && !is_listed(&it.device));
+        self.adopted.retain(|device| listing.may_be_incomplete || is_listed(device));
         self.listed.clone_from(&listing.held);
         self.granted.clear();
     }
 
+    /// Until a kubelet has answered in this boot, what it `will_ask_for` counts as held.
+    pub fn expect(&mut self, will_ask_for: impl FnOnce() -> Vec<DeviceName>) {
+        if self.kubelet_started.is_none() {
+            self.inherited = will_ask_for().into_iter().map(unknown_holding).collect();
+        }
+    }
+
     pub fn granted(&mut self, devices: Vec<DeviceName>) {
-        let holding = |device| Holding { container: Container::default(), device };
-        self.granted.extend(devices.into_iter().map(holding));
+        self.granted.extend(devices.into_iter().map(unknown_holding));
+    }
+
+    pub fn adopt(&mut self, offer: &Offer) {
+        for (resource, offered) in offer.resources.iter().filter(|(_, it)| !it.is_contested) {
+            let retiring =
+                offered.devices.iter().filter(|(_, it)| it.is_retiring && it.share.is_some());
+            let foreign = retiring.map(|(id, _)| id).filter(|id| id.parse::<ShareId>().is_err());
+            self.adopted.extend(
+                foreign.map(|id| DeviceName { resource: resource.clone(), id: id.clone() }),
+            );
+        }
+    }
+
+    pub fn has_adopted(&self, device: &DeviceName) -> bool {
+        self.adopted.contains(device)
     }
 
     /// The kubelet has let the plugin choose among `ids`, so nobody holds them.
@@ -43,6 +68,10 @@ impl Witness {
     pub fn holdings(&self) -> impl Iterator<Item = &Holding> + Clone {
         self.listed.union(&self.inherited).chain(&self.granted)
     }
+}
+
+fn unknown_holding(device: DeviceName) -> Holding {
+    Holding { container: Container::default(), device }
 }
 
 #[cfg(test)]

@@ -86,10 +86,11 @@ fn spec(kind: &str, devices: impl Iterator<Item = Value>, common: Value) -> Stri
     format!("{} \"containerEdits\": {common},\n \"devices\": [\n{devices}\n]}}\n", head(kind))
 }
 
-/// The real node and not its twin, which rootless Podman could not reach.
+/// The real node and not its twin, which rootless Podman could not reach. Without a mode, newer
+/// runtimes copy the host's, which shuts out a process that changes its user.
 fn node(node: &DeviceNode) -> Value {
     let (path, host_path) = (node.container.to_string_lossy(), node.host.to_string_lossy());
-    json!({"path": path, "hostPath": host_path, "permissions": "rw"})
+    json!({"path": path, "hostPath": host_path, "permissions": "rw", "fileMode": 0o666})
 }
 
 fn libraries(fittings: &Fittings) -> Value {

@@ -3,9 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::gke_json::{GpuConfig, Sharing};
+use crate::model::saved::{self, BYTE_ORDER_MARK};
 use crate::model::{Code, Entry, Finding, Level, StockPlugin};
 
 const FILE: &str = StockPlugin::GKE_INPUT;
+const MAX_BYTES: usize = 1 << 20;
 
 /// One edit, as the ledger keeps it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,16 +56,18 @@ pub fn wanted(
     let restore = || Outcome { content: original.clone(), edit: None, finding: None };
 
     let Some(wanted) = count.map(Sharing::of) else { return Ok(restore()) };
+    let gives_wanted = |text: Option<&str>| sharing_in(as_the_plugin_reads(text)) == wanted;
     if sharing.is_set() && ours.is_none() {
+        // Keys that agree, but that the plugin cannot read, only need the file saved anew.
         let agrees = sharing.effective() == wanted;
-        if agrees || !force {
+        if (agrees && as_the_plugin_reads(text).is_some()) || (!agrees && !force) {
             return Ok(leave(None, Some(foreign(&sharing, agrees))));
         }
     }
-    if sharing == wanted {
+    if gives_wanted(text) {
         return Ok(leave(ours.cloned(), None));
     }
-    if sharing_in(original.as_deref()) == wanted {
+    if gives_wanted(original.as_deref()) {
         return Ok(restore());
     }
     let written = config.with(&wanted);
@@ -76,7 +80,11 @@ pub fn wanted(
 
 /// What the plugin makes of the file.
 pub fn meaning(entry: Option<&Entry>) -> Sharing {
-    sharing_in(text_of(entry).unwrap_or_default()).effective()
+    sharing_in(as_the_plugin_reads(text_of(entry).unwrap_or_default())).effective()
+}
+
+fn as_the_plugin_reads(text: Option<&str>) -> Option<&str> {
+    text.filter(|text| !text.starts_with(BYTE_ORDER_MARK))
 }
 
 fn sharing_in(text: Option<&str>) -> Sharing {
@@ -86,18 +94,18 @@ fn sharing_in(text: Option<&str>) -> Sharing {
 fn text_of(entry: Option<&Entry>) -> Result<Option<&str>, String> {
     match entry {
         None => Ok(None),
-        Some(Entry::File(bytes)) => {
-            str::from_utf8(bytes).map(Some).or(Err("it is not UTF-8".into()))
+        Some(Entry::File(bytes)) if bytes.len() <= MAX_BYTES => {
+            saved::decode(bytes).map(Some).map_err(|(cause, _)| cause.into())
         }
         Some(Entry::Link(_)) => Err("it is a link".into()),
-        Some(_) => Err("it is not a plain file of at most 16 MiB".into()),
+        Some(_) => Err("it is not a plain file of at most 1 MiB".into()),
     }
 }
 
 fn invalid(cause: String) -> Finding {
     Code::GkeConfigInvalid.error(
         format!("{FILE} is left alone, because it does not parse: {cause}"),
-        "make it a plain file with one JSON object, or remove it",
+        "make it a plain UTF-8 file with one JSON object, or remove it",
     )
 }
 

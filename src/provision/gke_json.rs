@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use crate::model::saved;
+
 const SECTION: &str = "GPUSharingConfig";
 const STRATEGY: &str = "GPUSharingStrategy";
 const CLIENTS: &str = "MaxSharedClientsPerGPU";
@@ -56,23 +58,28 @@ impl Sharing {
 }
 
 impl GpuConfig {
-    /// Fails, with the cause in words, for a file that the plugin would ignore as a whole.
+    /// Fails, with the cause in words, for a file that the plugin would ignore as a whole. A byte
+    /// order mark has that effect too, but means nothing, and [`GpuConfig::with`] leaves it out.
     pub fn parse(text: Option<&str>) -> Result<Self, String> {
-        let object: Object = match text {
-            None => Object::new(),
-            Some(text) if text.starts_with('\u{feff}') => {
-                return Err("it starts with a byte order mark".into());
+        let text = saved::plain(text.unwrap_or("{}"));
+        let object: Object = serde_json::from_str(&text).map_err(|error| {
+            match (saved::oddity(&text, error.line()), error.to_string()) {
+                _ if text.trim().is_empty() => "it is empty".into(),
+                (_, cause) if cause.starts_with("recursion") => {
+                    "it is nested more than 127 deep".into()
+                }
+                (Some(oddity), _) => format!("at line {}, {oddity}", error.line()),
+                (None, cause) => cause,
             }
-            Some(text) => serde_json::from_str(text).map_err(|error| error.to_string())?,
-        };
+        })?;
         let is_numbers = |it: &Value| it.as_array().is_some_and(|it| it.iter().all(Value::is_i64));
         check(&object, "GPUPartitionSize", "text", Value::is_string)?;
-        check(&object, "HealthCriticalXid", "a list of numbers", is_numbers)?;
-        check(&object, LEGACY_CLIENTS, "a whole number", Value::is_i64)?;
+        check(&object, "HealthCriticalXid", "a list of whole numbers without quotes", is_numbers)?;
+        check(&object, LEGACY_CLIENTS, "a whole number without quotes", Value::is_i64)?;
         check(&object, SECTION, "an object", Value::is_object)?;
         for section in values(&object, SECTION).filter_map(Value::as_object) {
             check(section, STRATEGY, "text", Value::is_string)?;
-            check(section, CLIENTS, "a whole number", Value::is_i64)?;
+            check(section, CLIENTS, "a whole number without quotes", Value::is_i64)?;
         }
         Ok(Self(object))
     }
@@ -153,15 +160,18 @@ mod tests {
     }
 
     #[test]
+    fn fuzz() {
+        let seed = r#"{"GPUSharingConfig": {"GPUSharingStrategy": "mps", "MaxSharedClientsPerGPU": 2}, "MaxTimeSharedClientsPerGPU": 3}"#;
+        crate::fuzz::run(&[seed], |text| {
+            if let Ok(config) = GpuConfig::parse(Some(text)) {
+                assert_eq!(parse(&config.with(&Sharing::of(7))).sharing(), Sharing::of(7));
+            }
+        });
+    }
+
+    #[test]
     fn what_the_plugin_would_reject_does_not_parse() {
-        for text in [
-            "",
-            "[]",
-            "{",
-            "\u{feff}{}",
-            r#"{"GPUPartitionSize": 5}"#,
-            r#"{"GPUSharingConfig": 4}"#,
-        ] {
+        for text in ["", "[]", "{", r#"{"GPUPartitionSize": 5}"#, r#"{"GPUSharingConfig": 4}"#] {
             assert!(GpuConfig::parse(Some(text)).is_err(), "{text}");
         }
     }

@@ -103,4 +103,16 @@ mod tests {
         }
         assert_eq!(value("(™)"), None);
     }
+
+    #[test]
+    fn fuzz() {
+        crate::fuzz::run(
+            &["Intel(R) Arc(TM) A770M Graphics", &"Navi 48 [9070/9070 XT] ".repeat(3)],
+            |text| {
+                let Some(value) = value(text) else { return };
+                assert!(value.len() <= 63 && value.trim_matches(['-', '_', '.']) == value);
+                assert!(value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)));
+            },
+        );
+    }
 }

@@ -5,9 +5,10 @@
 
 use std::time::Duration;
 
-use crate::model::{Incident, LogRecord, Subject};
+use crate::model::{Event, Incident, LogRecord, Subject};
 
-/// Those after which the GPU needs a reset. All others are an application's own, or only inform.
+/// Those after which the GPU needs a reset. An application can cause most others at will, 109
+/// among them, and the rest only inform.
 const FATAL_XIDS: [u32; 16] =
     [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158];
 /// It names the recovery that the GPU needs now, which may be none.
@@ -16,49 +17,53 @@ const RECOVERY_XID: u32 = 154;
 /// A line reads `priority,sequence,microseconds,flags;message`.
 pub fn parse(line: &str) -> Option<Incident> {
     let (header, message) = line.trim_end().split_once(';')?;
-    let (subject, fault) = nvidia(message).or_else(|| drm(message))?;
+    let (subject, event) = nvidia(message).or_else(|| drm(message))?;
     let mut numbers = header.split(',').skip(1).map(str::parse);
     let (sequence, microseconds) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
     let record = LogRecord { sequence, since_boot: Duration::from_micros(microseconds) };
-    Some(Incident { subject, fault, record: Some(record) })
+    Some(Incident { subject, event, record: Some(record) })
 }
 
-fn nvidia(message: &str) -> Option<(Subject, Option<String>)> {
+fn nvidia(message: &str) -> Option<(Subject, Event)> {
     if message.starts_with("NVRM: loading NVIDIA") {
-        return Some((Subject::EveryNvidia, None));
+        return Some((Subject::EveryNvidia, Event::Start));
     }
     let (slot, rest) = message.strip_prefix("NVRM: Xid (")?.split_once("): ")?;
     let slot = slot.trim_start_matches("PCI:").split([' ', '.']).next()?;
     let xid: u32 = rest.split(',').next()?.trim().parse().ok()?;
-    let needs_recovery = || rest.rsplit_once(" to 0x").is_some_and(|it| !it.1.starts_with("0 "));
-    let subject = Subject::NvidiaInSlotOf(format!("{slot}.0").parse().ok()?);
-    (FATAL_XIDS.contains(&xid) || (xid == RECOVERY_XID && needs_recovery()))
-        .then(|| (subject, Some(format!("the driver logged Xid {xid}"))))
+    let cause = format!("the driver logged Xid {xid}");
+    let action = rest.rsplit_once(" to 0x").and_then(|it| it.1.split_whitespace().next());
+    let event = match (xid, action.and_then(|action| u32::from_str_radix(action, 16).ok())) {
+        (RECOVERY_XID, Some(0)) => Event::Retraction(cause),
+        (RECOVERY_XID, Some(_)) => Event::Fault(cause),
+        _ => FATAL_XIDS.contains(&xid).then_some(Event::Fault(cause))?,
+    };
+    Some((Subject::NvidiaInSlotOf(format!("{slot}.0").parse().ok()?), event))
 }
 
-fn drm(message: &str) -> Option<(Subject, Option<String>)> {
+fn drm(message: &str) -> Option<(Subject, Event)> {
     if let Some(rest) = message.strip_prefix("[drm] Initialized ") {
         let address = rest.split_once(" for ")?.1.split(' ').next()?;
-        return Some((Subject::Device(address.parse().ok()?), None));
+        return Some((Subject::Device(address.parse().ok()?), Event::Start));
     }
     let mut drivers = ["amdgpu ", "i915 ", "xe "].into_iter();
     let (address, text) = drivers.find_map(|it| message.strip_prefix(it))?.split_once(": ")?;
     let tags = ["[drm] ", "amdgpu: ", "*ERROR* ", "GT0: ", "GT1: "];
     let text = tags.into_iter().fold(text, |text, tag| text.strip_prefix(tag).unwrap_or(text));
     let reset = text.strip_prefix("GPU reset(").and_then(|it| it.split_once(") ")).map(|it| it.1);
-    let wedged = [
-        "device wedged, needs recovery",
-        "CRITICAL: Xe has declared device",
-        "Failed to initialize GPU, declaring it wedged",
-    ];
-    let fault = match reset {
-        Some("succeeded!") => None,
-        Some("failed") => Some("the driver could not reset it"),
-        _ if text.starts_with("Failed to reset chip") => Some("the driver could not reset it"),
-        _ if wedged.iter().any(|start| text.starts_with(start)) => Some(super::WEDGED),
+    let says = |start| text.starts_with(start);
+    let event = match reset {
+        Some("succeeded!") => Event::Start,
+        _ if reset.is_some_and(|it| it.starts_with("failed")) || says("Failed to reset chip") => {
+            Event::Fault("the driver could not reset it".into())
+        }
+        _ if says("device wedged, needs recovery") || says("CRITICAL: Xe has declared device") => {
+            Event::Fault(super::WEDGED.into())
+        }
+        _ if says("Failed to initialize GPU, declaring it wedged") => Event::FailedStart,
         _ => return None,
     };
-    Some((Subject::Device(address.parse().ok()?), fault.map(Into::into)))
+    Some((Subject::Device(address.parse().ok()?), event))
 }
 
 #[cfg(test)]
@@ -71,7 +76,7 @@ mod tests {
         let (pci, vendor) = ("3b:00.0".parse().unwrap(), Some(crate::model::Vendor::Nvidia));
         assert!(incident.subject.covers(pci, vendor), "{message}");
         assert_eq!(incident.record.unwrap().sequence, 71);
-        Some(incident.fault.is_some())
+        Some(matches!(incident.event, Event::Fault(_)))
     }
 
     #[test]
@@ -85,6 +90,7 @@ mod tests {
             "xe 0000:3b:00.0: [drm] *ERROR* CRITICAL: Xe has declared device 0000:3b:00.0 as wedged.",
             "i915 0000:3b:00.0: [drm] *ERROR* GT0: Failed to reset chip",
             "amdgpu 0000:3b:00.0: amdgpu: GPU reset(2) failed",
+            "amdgpu 0000:3b:00.0: GPU reset(2) failed with error -62",
         ] {
             assert_eq!(is_fault(message), Some(true), "{message}");
         }
@@ -93,6 +99,8 @@ mod tests {
     #[test]
     fn recoveries() {
         for message in [
+            "NVRM: Xid (PCI:0000:3b:00): 154, GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)",
+            "NVRM: Xid (PCI:0000:3b:00): 154, GPU recovery action changed to 0x0",
             "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.90.07",
             "[drm] Initialized xe 1.1.0 for 0000:3b:00.0 on minor 0",
             "amdgpu 0000:3b:00.0: amdgpu: GPU reset(3) succeeded!",
@@ -105,12 +113,26 @@ mod tests {
     fn an_application_cannot_mark_a_gpu() {
         for message in [
             "NVRM: Xid (PCI:0000:3b:00): 13, pid=79, name=): 79, Graphics Exception",
-            "NVRM: Xid (PCI:0000:3b:00): 154, GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)",
             "audit: name=\"NVRM: Xid (PCI:0000:3b:00): 79, x\"",
             "amdgpu 0000:3b:00.0: amdgpu:  in process device wedged, needs recovery",
             "amdgpu 0000:3b:00.0: [drm] device wedged, but recovered through reset",
         ] {
             assert_eq!(is_fault(message), None, "{message}");
         }
+    }
+
+    #[test]
+    fn fuzz() {
+        let samples = [
+            "4,7,90,-;NVRM: Xid (PCI:0000:3b:00): 154, GPU recovery action changed from 0x1 (Reset) to 0x0 (None)",
+            "4,7,90,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=7",
+            "4,7,90,-;amdgpu 0000:3b:00.0: amdgpu: GPU reset(2) failed",
+            "4,7,90,-;[drm] Initialized xe 1.1.0 for 0000:3b:00.0 on minor 0",
+        ];
+        crate::fuzz::run(&samples, |text| {
+            let is_fault =
+                parse(text).is_some_and(|incident| matches!(incident.event, Event::Fault(_)));
+            assert!(!(is_fault && text.contains(": 154,") && text.ends_with(" to 0x0 (None)")));
+        });
     }
 }

@@ -11,7 +11,7 @@ use tracing::info;
 use super::Wake;
 use super::readiness::Readiness;
 use crate::model::text::printable;
-use crate::model::{Incident, Subject};
+use crate::model::{Event, Incident, Subject};
 
 /// So that a storm of events neither starves the loop nor floods the log.
 const EVENTS_PER_TURN: usize = 1024;
@@ -89,7 +89,7 @@ fn wedge(event: &udev::Event) -> Option<Incident> {
     let pci = event.devpath().to_str()?.rsplit('/').find_map(|name| name.parse().ok())?;
     Some(Incident {
         subject: Subject::Device(pci),
-        fault: Some(super::WEDGED.into()),
+        event: Event::Fault(super::WEDGED.into()),
         record: None,
     })
 }

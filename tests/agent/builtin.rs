@@ -1,5 +1,8 @@
 //! The built-in plugin: registering, and what it lists.
 
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixListener;
+
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -97,6 +100,30 @@ fn it_registers_when_the_kubelet_comes_and_again_whenever_it_is_cut_off() {
 }
 
 #[test]
+fn a_kubelet_that_is_slow_to_listen_on_its_new_socket_is_tried_again() {
+    use nix::sys::socket::{
+        AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket,
+    };
+    let host = Host::with(&[&radeon()]);
+    host.folder(SOCKETS);
+    let agent = Daemon::start(&host, "--advertise builtin");
+    agent.logs("[not-registered]");
+    let kubelet = socket(
+        AddressFamily::Unix,
+        SockType::Stream,
+        SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC,
+        None,
+    )
+    .unwrap();
+    bind(kubelet.as_raw_fd(), &UnixAddr::new(&host.path(SOCKETS).join("kubelet.sock")).unwrap())
+        .unwrap();
+    agent.logs("resolved: not-registered");
+    listen(&kubelet, Backlog::MAXCONN).unwrap();
+    let kubelet = UnixListener::from(kubelet);
+    eventually("the agent calls", || kubelet.accept().is_ok());
+}
+
+#[test]
 fn a_refusal_is_a_finding_and_is_tried_again() {
     let host = Host::with(&[&radeon()]);
     let manager = DeviceManager::start(host.path(SOCKETS));
@@ -126,8 +153,14 @@ fn it_does_not_fight_a_live_plugin_and_takes_over_its_pods_when_that_has_gone() 
         manager.allocate(AMD, &["0000:0b:00.0"]).unwrap().variables["GPUSHARE_SHARE_IDS"],
         shares(&[0])[0]
     );
-    kubelet.evict_all();
+    host.write(CONFIG, "[[gpu]]\nignore = true");
+    lists(&manager, AMD, &["0000:0b:00.0".into()]);
     agent.resync();
+    assert_eq!(host.names(TWINS).len(), 3);
+
+    host.write(CONFIG, format!("advertise = 'builtin'\n{AS_AMD}"));
+    offers(&manager, AMD, 4);
+    kubelet.evict_all();
     lists(&manager, AMD, &shares(&[0, 1, 2, 3]));
 }
 
@@ -170,6 +203,31 @@ fn without_pod_resources_what_it_gave_out_counts_as_held() {
     manager.state().plugins.clear();
     let _agent = Daemon::start(&host, "--shares 1");
     lists(&manager, OWN_AMD, &shares(&[3]));
+}
+
+#[test]
+fn after_a_reboot_the_first_list_has_what_the_kubelet_will_ask_for() {
+    let host = Host::with(&[&radeon()]);
+    let manager = DeviceManager::start(host.path(SOCKETS));
+    let entry = json!({"ResourceName": OWN_AMD, "DeviceIDs": {"-1": shares(&[3])}});
+    host.write(
+        &format!("{SOCKETS}/kubelet_internal_checkpoint"),
+        json!({"Data": {"PodDeviceEntries": [entry]}}).to_string(),
+    );
+    let _agent = Daemon::start(&host, "--advertise builtin --shares 2");
+    lists(&manager, OWN_AMD, &shares(&[0, 3]));
+    assert_eq!(manager.state().plugins[OWN_AMD].lists.len(), 1);
+}
+
+#[test]
+fn a_share_that_is_held_under_the_old_name_is_not_offered_under_the_new_one() {
+    let host = Host::with(&[&radeon()]);
+    let kubelet = Kubelet::start(&host);
+    kubelet.admit("job", OWN_AMD, &shares(&[1])[0]);
+    let (manager, _agent) = host.serve(AS_AMD, AMD, 3);
+    assert_eq!(manager.healthy(AMD), shares(&[0, 2, 3]));
+    kubelet.evict_all();
+    offers(&manager, AMD, 4);
 }
 
 #[test]

@@ -87,13 +87,30 @@ fn the_toolkits_libraries_are_taken_over_but_not_its_nodes_nor_an_outdated_spec(
 }
 
 #[test]
+fn the_gpu_operators_spec_will_do_and_nvidias_drm_nodes_come_along() {
+    let host = Host::with(&[&t4()]);
+    host.write(
+        "/run/cdi/management.yaml",
+        TOOLKIT_SPEC
+            .replace("kind: ", "kind: management.")
+            .replace("NVIDIA_VISIBLE_DEVICES=void", "A=b"),
+    );
+    host.folder(&format!("{}/drm/renderD130", t4().folder()));
+    host.write("/dev/dri/renderD130", "");
+    host.ok("--once");
+    assert_eq!(spec(&host)["containerEdits"]["mounts"].as_array().unwrap().len(), 1);
+    assert_eq!(spec(&host)["containerEdits"]["env"], json!(["A=b", "NVIDIA_VISIBLE_DEVICES=void"]));
+    assert_eq!(host.cdi_nodes("0"), "/dev/dri/renderD130 /dev/nvidia0 /dev/nvidiactl");
+}
+
+#[test]
 fn a_driver_containers_nodes_get_their_usual_names() {
     let host = Host::with(&[]);
     t4().plug(&host);
     t4().bind(&host);
     host.write("/run/nvidia/driver/dev/nvidia0", "");
     host.ok("--once");
-    let node = json!({"path": "/dev/nvidia0", "hostPath": "/run/nvidia/driver/dev/nvidia0", "permissions": "rw"});
+    let node = json!({"path": "/dev/nvidia0", "hostPath": "/run/nvidia/driver/dev/nvidia0", "permissions": "rw", "fileMode": 0o666});
     assert_eq!(host.cdi_devices(CDI)["0"]["deviceNodes"], json!([node]));
 }
 

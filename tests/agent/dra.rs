@@ -42,7 +42,7 @@ fn slices_follow_the_settings_the_gpu_and_its_health() {
     let agent = Daemon::start(&host, "");
     let comes = |what, holds: fn(Value) -> bool| eventually(what, || holds(device(&server)));
     comes("a slice", |device| !device.is_null());
-    let capacity = |all, one| json!({"value": all, "requestPolicy": {"default": one}});
+    let whole = json!({"default": "1", "validRange": {"min": "0", "step": "1"}});
     assert_eq!(
         device(&server),
         json!({
@@ -57,7 +57,10 @@ fn slices_follow_the_settings_the_gpu_and_its_health() {
                 "resource.kubernetes.io/pcieRoot": {"string": "pci0000:00"},
             },
             "allowMultipleAllocations": true,
-            "capacity": {"shares": capacity("4", "1"), "memory": capacity("12288Mi", "3072Mi")},
+            "capacity": {
+                "shares": {"value": "4", "requestPolicy": whole},
+                "memory": {"value": "12288Mi", "requestPolicy": {"default": "3072Mi"}},
+            },
         })
     );
     assert_eq!(host.ok("status").column("gpus", "advertised"), json!([4]));

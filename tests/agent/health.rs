@@ -71,6 +71,12 @@ fn a_restart_keeps_the_mark_and_rebinding_clears_it_for_good() {
     host.ok("doctor").finds("gpu-fault", &["warning", "0000:00:04.0", "Xid 48"]);
     assert_eq!(host.nvidia_links().len(), 3, "pods that hold it lose nothing");
 
+    let vendor = format!("{}/vendor", t4().folder());
+    for content in ["garbled", "0x10de"] {
+        host.write(&vendor, content);
+        assert!(!is_healthy(&host), "a failed read is no recovery");
+    }
+
     // One more is logged before the rebinding, and read only after it.
     log(&host, &xid(79));
     t4().unbind(&host);
@@ -88,6 +94,30 @@ fn a_line_from_before_the_drivers_last_start_marks_nothing() {
     assert_eq!(host.ok("status").column("gpus", "healthy"), json!([false]));
     log(&host, "[drm] Initialized i915 1.6.0 for 0000:03:00.0 on minor 0");
     assert!(is_healthy(&host));
+
+    let host = Host::with(&[&t4()]);
+    for (action, healthy) in [("0x1 (GPU Reset Required)", false), ("0x0 (None)", true)] {
+        log(&host, &format!("{}, GPU recovery action changed to {action}", xid(154)));
+        assert_eq!(is_healthy(&host), healthy);
+    }
+}
+
+#[test]
+fn a_gpu_that_wedges_as_it_starts_stays_marked_although_its_driver_goes_on() {
+    let (host, card) = (Host::with(&[]), Card::intel("0000:03:00.0", 0));
+    let started = "[drm] Initialized i915 1.6.0 for 0000:03:00.0 on minor 0";
+    card.plug(&host);
+    card.bind(&host);
+    log(
+        &host,
+        "i915 0000:03:00.0: [drm] *ERROR* GT0: Failed to initialize GPU, declaring it wedged!",
+    );
+    host.ok("--once");
+    log(&host, started);
+    card.make_nodes(&host);
+    assert!(!is_healthy(&host));
+    log(&host, started);
+    assert!(is_healthy(&host));
 }
 
 #[test]
@@ -99,6 +129,8 @@ fn after_the_cool_down_a_good_probe_clears_the_mark_and_a_bad_one_does_not() {
     let nvml = Nvml::install(&host, "/usr/lib", "fail");
     log(&host, &xid(119));
     assert!(!is_healthy(&host));
+    nvml.set("unrecovered");
+    assert!(!is_healthy(&host) && !nvml.callers().is_empty());
     let (manager, _agent) = host.serve("", NVIDIA, 0);
     nvml.set("ok");
     offers(&manager, NVIDIA, 4);

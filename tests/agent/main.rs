@@ -8,6 +8,8 @@
 
 #[path = "../hosts/mod.rs"]
 mod hosts;
+#[path = "../peers/mod.rs"]
+mod peers;
 mod support;
 
 mod allocation;
@@ -22,6 +24,7 @@ mod dra;
 mod gke;
 mod health;
 mod holders;
+mod layers;
 mod links;
 mod metrics;
 mod node_labels;
@@ -32,6 +35,7 @@ mod plugins;
 mod pods;
 mod properties;
 mod reference_hosts;
+mod saved_files;
 mod storms;
 mod systemd;
 mod undo;

@@ -124,3 +124,10 @@ fn a_count_by_memory_is_not_first_written_as_one() {
     assert_eq!((host.gke_count(), plugin.signals().as_str()), (Some(3), "TERM"));
     assert!(!agent.log().contains("share-memory-unmet"));
 }
+
+#[test]
+fn doctor_names_mig_without_instances() {
+    let host = Host::with(&[&t4()]);
+    Nvml::install(&host, "/usr/lib", "mig");
+    host.exits(1, "doctor").finds("compute-mode", &["MIG on", "-mig 0"]);
+}

@@ -113,7 +113,9 @@ fn may_change_only_its_own_labels() {
     let agent = kubectl_as_the_agent();
     sh(&format!("{agent} label node rig gpushare.io/amd.count=1"));
     fails(&format!("{agent} label node other gpushare.io/shares=1"), "only its own Node");
-    for change in ["label node rig a=b", "label node rig kubernetes.io/os-", "cordon rig"] {
+    for change in
+        ["label node rig a=b", "label node rig kubernetes.io/os-", "taint node rig a=b:NoSchedule"]
+    {
         fails(&format!("{agent} {change}"), "only its own labels");
     }
     fails(&format!("{agent} get pods"), "forbidden");

@@ -31,7 +31,7 @@ use std::{env, thread};
 const INSIDE: &str = "--inside";
 const AT_ONCE: usize = 2;
 /// What is printed after a failure on a node.
-const AFTERMATH: &str = "kubectl get pods -A -o wide; kubectl get events -A | tail -n 20; \
+const AFTERMATH: &str = "kubectl get pods -A -o wide; kubectl events -A --types Warning | grep -v ClusterDNS; \
                          tail -n 30 /var/log/pods/*gpushare*/*/*.log /run/rig/agent.log || true";
 
 pub struct Scenario {

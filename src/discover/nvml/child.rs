@@ -7,11 +7,13 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
-use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as Mode;
+use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::{Device, Nvml};
 
-use super::Answer;
+use crate::discover::recall::Answer;
 use crate::model::{ComputeMode, PciAddress};
 
 /// Errors are in words, for a finding.
@@ -51,7 +53,28 @@ fn ask(nvml: &Nvml, pci: PciAddress) -> Result<Answer, NvmlError> {
         Mode::ExclusiveThread | Mode::ExclusiveProcess => ComputeMode::Exclusive,
         Mode::Prohibited => ComputeMode::Prohibited,
     });
-    Ok(Answer { model, uuid, minor, memory_bytes, compute_mode })
+    let compute_mode = gpu
+        .mig_mode()
+        .is_ok_and(|mig| mig.current != 0)
+        .then_some(ComputeMode::Mig)
+        .or(compute_mode);
+    Ok(Answer {
+        model,
+        uuid,
+        minor,
+        memory_bytes,
+        compute_mode,
+        needs_recovery: needs_recovery(&gpu),
+    })
+}
+
+/// Such a GPU may still answer every other question. Older drivers cannot say.
+fn needs_recovery(gpu: &Device) -> bool {
+    const RECOVERY_ACTION: FieldId = FieldId(230);
+    let samples = gpu.field_values_for(&[RECOVERY_ACTION]).into_iter().flatten().flatten();
+    samples
+        .flat_map(|sample| sample.value)
+        .any(|it| matches!(it, SampleValue::U32(1..) | SampleValue::U64(1..)))
 }
 
 fn describe(error: NvmlError) -> String {

@@ -7,37 +7,16 @@ mod child;
 mod library;
 mod probe;
 
-use serde::{Deserialize, Serialize};
-
 pub use child::answer;
 pub use probe::{Outcome, Probe};
 
 use super::Recall;
-use super::health::Fault;
+use super::fault::Fault;
 use super::nvidia::find_node;
-use super::recall::Binding;
+use super::recall::{Binding, NvmlState};
 use crate::host::Host;
 use crate::model::text::listed;
-use crate::model::{
-    Code, ComputeMode, Finding, Inventory, PciAddress, SkipReason, Skipped, Vendor,
-};
-
-/// What NVML says of one GPU.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Answer {
-    pub model: Option<String>,
-    pub uuid: Option<String>,
-    pub minor: Option<u32>,
-    pub memory_bytes: Option<u64>,
-    pub compute_mode: Option<ComputeMode>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
-    Unasked,
-    Answered,
-    Failed(String),
-}
+use crate::model::{Code, Finding, Inventory, PciAddress, SkipReason, Skipped, Vendor};
 
 /// The bound GPUs that NVML has not answered for, or whose fault is due for a probe.
 fn unanswered<'a>(inventory: &Inventory, recall: &'a Recall) -> Vec<(PciAddress, &'a Binding)> {
@@ -48,7 +27,7 @@ fn unanswered<'a>(inventory: &Inventory, recall: &'a Recall) -> Vec<(PciAddress,
         .filter_map(|(pci, _)| Some((pci, recall.bindings.get(&pci)?)))
         .filter(|(_, binding)| binding.stamps.is_some())
         .filter(|(_, it)| {
-            it.nvml_state != State::Answered || it.fault.as_ref().is_some_and(Fault::has_cooled)
+            it.nvml_state != NvmlState::Answered || it.fault.as_ref().is_some_and(Fault::has_cooled)
         })
         .collect()
 }
@@ -64,7 +43,7 @@ pub fn probe(host: &Host, inventory: &Inventory, recall: &Recall) -> Option<Prob
     Some(Probe {
         library: library::find(host).ok()?,
         gpus: gpus.iter().map(|(pci, binding)| (*pci, binding.stamps)).collect(),
-        is_first: gpus.iter().any(|(_, binding)| binding.nvml_state == State::Unasked),
+        is_first: gpus.iter().any(|(_, binding)| binding.nvml_state == NvmlState::Unasked),
         may_make_nodes: nodeless(inventory).next().is_some()
             || !matches!(find_node(host, "nvidiactl"), Ok(Some(_))),
     })
@@ -75,8 +54,8 @@ pub fn finding(host: &Host, inventory: &Inventory, recall: &Recall) -> Option<Fi
     let gpus = Some(unanswered(inventory, recall)).filter(|gpus| !gpus.is_empty())?;
     let cause = library::find(host).err().or_else(|| {
         gpus.iter().find_map(|(_, binding)| match &binding.nvml_state {
-            State::Failed(cause) => Some(cause.clone()),
-            State::Unasked | State::Answered => None,
+            NvmlState::Failed(cause) => Some(cause.clone()),
+            NvmlState::Unasked | NvmlState::Answered => None,
         })
     })?;
     Some(unavailable(&cause, &gpus))
@@ -100,7 +79,7 @@ impl Recall {
     /// The compute mode can change at any time, so `doctor` does not go by an old answer.
     pub fn doubt_nvml(&mut self) {
         for binding in self.bindings.values_mut() {
-            binding.nvml_state = State::Unasked;
+            binding.nvml_state = NvmlState::Unasked;
             binding.nvml.iter_mut().for_each(|answer| answer.compute_mode = None);
         }
     }
@@ -111,11 +90,11 @@ impl Recall {
             let binding = self.bindings.get_mut(&pci).filter(|binding| binding.stamps == stamps);
             match (binding, result) {
                 (Some(binding), Ok(answer)) => {
+                    binding.nvml_state = NvmlState::Answered;
+                    binding.fault.take_if(|fault| fault.has_cooled() && !answer.needs_recovery);
                     binding.nvml = Some(answer);
-                    binding.nvml_state = State::Answered;
-                    binding.fault.take_if(|fault| fault.has_cooled());
                 }
-                (Some(binding), Err(cause)) => binding.nvml_state = State::Failed(cause),
+                (Some(binding), Err(cause)) => binding.nvml_state = NvmlState::Failed(cause),
                 (None, _) => {}
             }
         }

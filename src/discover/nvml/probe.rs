@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use tokio::process::Command;
 
-use super::Answer;
 use super::child::Reply;
 use super::library::Library;
-use crate::discover::recall::Stamps;
+use crate::discover::recall::{Answer, Stamps};
 use crate::model::PciAddress;
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);

@@ -18,6 +18,13 @@ pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
                 (mode, "only one process")
             }
             Some(mode @ ComputeMode::Prohibited) => (mode, "no process"),
+            Some(ComputeMode::Mig) => {
+                findings.push(Code::ComputeMode.error(
+                    format!("GPU {} has MIG on and no instances, so no process can use it", gpu.id),
+                    format!("nvidia-smi -i {} -mig 0", gpu.id.pci),
+                ));
+                continue;
+            }
             Some(_) => continue,
             None => {
                 unknown.push(gpu.id);

@@ -81,11 +81,13 @@ impl<'a> Planner<'a> {
             self.plan.changes.push(Change { output, path: path.clone(), before, after: None });
         }
         let is_retiring = |Holder { device, .. }: &&Holder| {
-            let listed = offer.resources.get(&device.name.resource);
+            let listed = offer.resources.get(&device.name.resource).filter(|it| !it.is_contested);
             listed.and_then(|it| it.devices.get(&device.name.id)).is_some_and(|it| it.is_retiring)
         };
-        let own = self.holders.iter().filter(|holder| holder.device.is_own());
-        self.hold_back(Output::Sockets, own.chain(self.monitors).filter(is_retiring));
+        self.hold_back(
+            Output::Sockets,
+            self.holders.iter().chain(self.monitors).filter(is_retiring),
+        );
     }
 
     /// Those that are shared, and those that stay only for their pods.
@@ -111,7 +113,7 @@ impl<'a> Planner<'a> {
         standing: &Tree,
         counts: fn(&Holder) -> bool,
     ) -> Vec<&'a Gpu> {
-        let own = self.holders.iter().filter(|holder| holder.device.is_own()).chain(self.monitors);
+        let own = self.holders.iter().filter(|holder| holder.device.is_own).chain(self.monitors);
         let own: Vec<_> = own.filter(|holder| counts(holder)).collect();
         let mut kept = Vec::new();
         for gpu in self.request.inventory.gpus.iter().filter(|gpu| !wanted.contains(gpu)) {

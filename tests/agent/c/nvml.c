@@ -1,7 +1,7 @@
 /* Stands in for libnvidia-ml.so.1. Every GPU has 15 GiB, but one at the address LARGE has 24.
  *
- * FAKE_NVML names a file whose first word says what it does: ok, exclusive, fail, crash or hang.
- * Each init adds its process id to that file, on a line of its own. */
+ * FAKE_NVML names a file whose first word says what it does: ok, exclusive, mig, unrecovered,
+ * fail, crash or hang. Each init adds its process id to that file, on a line of its own. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -55,5 +55,28 @@ int nvmlDeviceGetMemoryInfo_v2(void *gpu, struct memory *memory) {
 int nvmlDeviceGetComputeMode(void *gpu, int *compute_mode) {
     (void)gpu;
     *compute_mode = strcmp(mode, "exclusive") ? 0 : EXCLUSIVE_PROCESS;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMigMode(void *gpu, unsigned *current, unsigned *pending) {
+    (void)gpu;
+    *current = *pending = !strcmp(mode, "mig");
+    return SUCCESS;
+}
+
+struct field {
+    unsigned id, scope;
+    long long timestamp, latency;
+    int type, result;
+    unsigned long long value;
+};
+
+int nvmlDeviceGetFieldValues(void *gpu, int count, struct field *fields) {
+    (void)gpu;
+    enum { RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
+    for (struct field *field = fields; field < fields + count; field++) {
+        int is_due = field->id == RECOVERY_ACTION && !strcmp(mode, "unrecovered");
+        *field = (struct field){.id = field->id, .type = UNSIGNED_INT, .value = is_due};
+    }
     return SUCCESS;
 }

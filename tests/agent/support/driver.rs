@@ -2,9 +2,9 @@
 
 use tonic::transport::{Channel, Endpoint};
 
-use super::background::Background;
 use super::eventually;
 use crate::hosts::Host;
+use crate::peers::background::Background;
 
 mod api {
     include!(concat!(env!("OUT_DIR"), "/k8s.io.kubelet.pkg.apis.dra.v1.rs"));

@@ -1,10 +1,6 @@
-mod api_server;
-mod background;
 mod daemon;
-pub mod device_manager;
 mod driver;
 mod fakes;
-mod kubelet;
 mod run;
 
 use std::collections::BTreeMap;
@@ -12,15 +8,14 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use api_server::ApiServer;
 pub use daemon::Daemon;
-pub use device_manager::DeviceManager;
 pub use driver::Driver;
 pub use fakes::{Nvml, Plugin};
-pub use kubelet::{AMD, Kubelet, NVIDIA};
 pub use run::Run;
 
 use crate::hosts::{Card, Host};
+pub use crate::peers::kubelet::{AMD, NVIDIA};
+pub use crate::peers::{ApiServer, DeviceManager, Kubelet, device_manager};
 
 pub const CDI: &str = "/run/cdi/gpushare.json";
 pub const CONFIG: &str = "/etc/gpushare/config.toml";

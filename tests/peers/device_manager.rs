@@ -1,4 +1,4 @@
-//! The kubelet's side of the device plugin API. The benchmark uses it too.
+//! The kubelet's side of the device plugin API.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -1,0 +1,118 @@
+//! The agent that stays: idle, on a large node, and after much has happened.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::hosts::{Card, Host};
+use crate::measure::{AGENT, Running, SOCKETS, agent, median, milliseconds, row, wait_for};
+use crate::peers::device_manager::api::Choice;
+use crate::peers::{ApiServer, DeviceManager, Kubelet};
+
+const AMD: &str = "gpushare.io/amd";
+
+fn radeon() -> Card {
+    Card::radeon("0000:0b:00.0", 0)
+}
+
+pub fn idle() {
+    for mode in ["stock", "builtin", "dra"] {
+        let host = Host::with(&[&radeon()]);
+        host.write("/etc/gpushare/config.toml", format!("node_name = '{}'", ApiServer::NODE));
+        host.folder("/var/lib/kubelet/plugins_registry");
+        let manager = DeviceManager::start(host.path(SOCKETS));
+        let (_kubelet, server) = (Kubelet::start(&host), ApiServer::start(&host));
+        let agent = Running::start(agent(&host, &format!("--shares 16 --advertise {mode}")));
+        match mode {
+            "builtin" => {
+                wait_for(|| manager.healthy(AMD).len() == 16);
+                (0..16).for_each(|_| drop(manager.admit(AMD, 1).unwrap()));
+            }
+            "dra" => wait_for(|| !server.state().slices.is_empty()),
+            _ => {}
+        }
+        // The driver waits 10 s for a registration that this kubelet does not make.
+        sleep(Duration::from_secs(if mode == "dra" { 12 } else { 2 }));
+        let before = agent.sleeps();
+        sleep(Duration::from_secs(10));
+        let (resident, wakeups) = (agent.mebibytes("VmRSS"), agent.sleeps() - before);
+        row(
+            &format!("Idle, `{mode}`, 16 shares"),
+            format!("{resident:.1} MiB, {wakeups} wake-ups in 10 s"),
+            String::new(),
+        );
+    }
+    let size = fs::metadata(AGENT).unwrap().len() as f64 / 1e6;
+    row("Stripped binary", format!("{size:.1} MB"), String::new());
+}
+
+pub fn growth() {
+    let measure = |shares: u32| {
+        let round = |_| {
+            let host = Host::with_all(&Card::eight_mi300x(8));
+            let mut once = agent(&host, &format!("--once --shares {shares}"));
+            let time = milliseconds(|| assert!(once.status().unwrap().success()));
+            agent(&host, "clean").status().unwrap();
+            let staying = Running::start(agent(&host, &format!("--shares {shares}")));
+            wait_for(|| host.has("/run/cdi/gpushare.json"));
+            sleep(Duration::from_secs(1));
+            [time, staying.mebibytes("VmHWM")]
+        };
+        let rounds: Vec<_> = (0..3).map(round).collect();
+        [0, 1].map(|it| median(rounds.iter().map(|round| round[it])))
+    };
+    let ([small_time, small_size], [time, size]) = (measure(10), measure(100));
+    row(
+        "63 MI300X partitions, 100 shares each: `--once`, and peak memory",
+        format!("{time:.0} ms, {size:.1} MiB"),
+        format!(
+            "With 10 each: {small_time:.0} ms, {small_size:.1} MiB; so {:.1} and {:.1} times",
+            time / small_time,
+            size / small_size
+        ),
+    );
+}
+
+pub fn placement() {
+    let host = Host::with_all(&Card::eight_mi300x(8));
+    let manager = DeviceManager::start(host.path(SOCKETS));
+    let _agent = Running::start(agent(&host, "--shares 100 --advertise builtin"));
+    wait_for(|| host.has("/run/gpushare/memory.json"));
+    sleep(Duration::from_secs(2));
+    let choice = Choice { available: manager.healthy(AMD), required: vec![], count: 8 };
+    assert_eq!(choice.available.len(), 6300);
+    let ask = |choice| milliseconds(|| assert_eq!(manager.prefer(AMD, choice).unwrap().len(), 8));
+    let time = median((0..101).map(|_| ask(choice.clone())));
+    row(
+        "Preferred allocation of 8 among 6,300 shares, over gRPC",
+        format!("{time:.1} ms"),
+        String::new(),
+    );
+}
+
+pub fn endurance() {
+    let host = Host::with(&[&radeon()]);
+    let agent = Running::start(agent(&host, "--shares 16"));
+    let reaches = |shares| wait_for(|| host.names("/dev/gpushare/shares").len() == shares);
+    let state = || {
+        reaches(16);
+        sleep(Duration::from_millis(200));
+        format!("{:.1} MiB, {} descriptors", agent.mebibytes("VmRSS"), agent.descriptors())
+    };
+    let before = state();
+    for _ in 0..5000 {
+        fs::write(host.path("/dev/dri/noise"), "").unwrap();
+        fs::remove_file(host.path("/dev/dri/noise")).unwrap();
+    }
+    for _ in 0..1000 {
+        reaches(16);
+        radeon().unplug(&host);
+        reaches(0);
+        radeon().arrive(&host);
+    }
+    row(
+        "After 10,000 events in /dev and 1,000 hot-plug cycles",
+        state(),
+        format!("Before: {before}"),
+    );
+}

@@ -1,0 +1,35 @@
+//! `make bench`: the release build on made-up hosts without NVML, as one table.
+//!
+//! The hosts are made in `TMPDIR`, so that variable picks the file system. `PEERS` adds other
+//! device plugins: see `docs/speed.md`.
+#![allow(
+    clippy::indexing_slicing,
+    clippy::print_stdout,
+    clippy::unwrap_used,
+    reason = "a report, which cannot go on after a failure"
+)]
+
+#[path = "../../tests/hosts/mod.rs"]
+mod hosts;
+#[path = "../../tests/peers/mod.rs"]
+mod peers;
+
+mod first_list;
+mod links;
+mod load;
+mod measure;
+
+fn main() {
+    println!("| What | Agent | Beside it |\n| --- | --- | --- |");
+    // cargo passes `--bench`.
+    let only = std::env::args().skip(1).find(|it| !it.starts_with('-')).unwrap_or_default();
+    let parts: [(&str, fn()); 6] = [
+        ("links", links::rows),
+        ("first-list", first_list::rows),
+        ("idle", load::idle),
+        ("growth", load::growth),
+        ("placement", load::placement),
+        ("endurance", load::endurance),
+    ];
+    parts.iter().filter(|(name, _)| name.contains(&only)).for_each(|(_, rows)| rows());
+}

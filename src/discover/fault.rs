@@ -1,0 +1,41 @@
+//! A fault mark. It belongs to a driver binding, so binding the driver anew clears it.
+
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::model::Event;
+
+/// How long a fault stands before a probe may clear it.
+const COOL_DOWN: Duration = Duration::from_secs(120);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Fault {
+    pub cause: String,
+    since_boot: Duration,
+    outlasts_a_start: bool,
+}
+
+impl Fault {
+    /// What `event` makes of the `standing` mark. Without a time, it has happened just now.
+    pub fn after(standing: Option<Self>, event: &Event, at: Option<Duration>) -> Option<Self> {
+        let since_boot = at.unwrap_or(Duration::MAX).min(since_boot());
+        let (cause, outlasts_a_start) = match event {
+            Event::Fault(cause) => (cause.clone(), standing.is_some_and(|it| it.outlasts_a_start)),
+            Event::Retraction(cause) => return standing.filter(|it| it.cause != *cause),
+            Event::FailedStart => ("the driver could not start it".into(), true),
+            Event::Start => (standing.filter(|it| it.outlasts_a_start)?.cause, false),
+        };
+        Some(Self { cause, since_boot, outlasts_a_start })
+    }
+
+    pub fn has_cooled(&self) -> bool {
+        since_boot().saturating_sub(self.since_boot) >= COOL_DOWN
+    }
+}
+
+/// The clock of the kernel's log.
+fn since_boot() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
+}

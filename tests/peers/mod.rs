@@ -1,0 +1,11 @@
+//! Stand-ins for the kubelet and the API server. The tests and the benchmark use them.
+#![allow(dead_code, reason = "each user needs a part")]
+
+mod api_server;
+pub mod background;
+pub mod device_manager;
+pub mod kubelet;
+
+pub use api_server::ApiServer;
+pub use device_manager::DeviceManager;
+pub use kubelet::Kubelet;
