@@ -8,6 +8,10 @@ advertise: stock
 # `advertise: dra` adds them by itself. Keep this on until no pod has a claim any more.
 dra: false
 
+# Refuse the claims that crash the scheduler of Kubernetes 1.34 while DRAConsumableCapacity is on:
+# those with `count` above 1 or `allocationMode: All`. Set it together with that feature gate.
+draGuard: false
+
 # Offer gpushare.io/all-gpus, with which a pod sees every GPU and uses no share.
 monitor: false
 

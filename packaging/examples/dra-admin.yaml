@@ -15,10 +15,12 @@ spec:
         - name: gpus
           exactly:
             deviceClassName: gpushare.io
-            allocationMode: All
             adminAccess: true
             # Without this, a GPU whose shares are all taken would not count as free.
             capacity: {requests: {shares: 0, memory: 0}}
+      # In place of `allocationMode: All`, which crashes the scheduler of 1.34: see docs/dra.md.
+      config:
+        - opaque: {driver: gpushare.io, parameters: {allGpus: true}}
 ---
 apiVersion: v1
 kind: Pod

@@ -6,8 +6,9 @@ spec:
   spec:
     devices:
       requests:
-        - name: gpus
-          exactly: {deviceClassName: gpushare.io, count: 2}
+        # Two requests, since `count: 2` crashes the scheduler of 1.34: see docs/dra.md.
+        - {name: first, exactly: {deviceClassName: gpushare.io}}
+        - {name: second, exactly: {deviceClassName: gpushare.io}}
       constraints:
         - distinctAttribute: gpushare.io/id
 ---

@@ -63,15 +63,18 @@ impl Agent {
     }
 
     /// After an error nothing may be changed.
-    pub fn look(
-        &mut self,
-        settings: &Settings,
-        incidents: &[Incident],
-    ) -> Result<(Outlook, Option<nvml::Probe>), Finding> {
+    pub fn look(&mut self, incidents: &[Incident]) -> Result<Inventory, Finding> {
         if !self.lock.is_in_place(&self.host) {
             self.lock = Lock::take(&self.host)?;
         }
-        let inventory = look(&self.host, &mut self.memory, incidents)?;
+        look(&self.host, &mut self.memory, incidents)
+    }
+
+    pub fn outlook(
+        &self,
+        settings: &Settings,
+        inventory: Inventory,
+    ) -> Result<(Outlook, Option<nvml::Probe>), Finding> {
         let probe = nvml::probe(&self.host, &inventory, &self.memory.recall);
         let outlook = match decide(settings, &inventory) {
             Ok(decision) => {

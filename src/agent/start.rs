@@ -12,10 +12,17 @@ use super::survey::{decide, look};
 use super::{Refusal, systemd};
 use crate::config::{Settings, Sources};
 use crate::host::Host;
-use crate::model::Code;
+use crate::model::{Code, Inventory};
 use crate::watch::{Wake, Watcher};
 
 const LOCK_RETRY: Duration = Duration::from_millis(200);
+
+pub struct Start {
+    pub agent: Agent,
+    pub settings: Settings,
+    /// The look by which the settings were checked, if the first pass can go by it.
+    pub inventory: Option<Inventory>,
+}
 
 /// `None` if a signal ended the wait for another agent's lock.
 pub async fn start(
@@ -23,13 +30,14 @@ pub async fn start(
     sources: &Sources,
     may_wait: bool,
     watcher: &mut Watcher,
-) -> Result<Option<(Agent, Settings)>, Refusal> {
+) -> Result<Option<Start>, Refusal> {
     // Checked against the host before the lock is made, so that bad settings leave no trace.
     let mut settings = sources.load(host)?;
     let stored = Memory::load(host);
     let mut memory = stored.clone();
-    if let Ok(inventory) = look(host, &mut memory, &watcher.incidents(host).0) {
-        decide(&settings, &inventory)?;
+    let mut inventory = look(host, &mut memory, &watcher.incidents(host).0).ok();
+    if let Some(inventory) = &inventory {
+        decide(&settings, inventory)?;
     }
 
     let mut has_waited = false;
@@ -52,13 +60,13 @@ pub async fn start(
         }
     };
     if has_waited {
-        settings = sources.load(host)?;
+        (settings, inventory) = (sources.load(host)?, None);
     }
     // The lock's last holder may have learnt more than our look did.
     let latest = Memory::load(host);
     if latest != stored {
-        memory = latest;
+        (memory, inventory) = (latest, None);
         watcher.rewind();
     }
-    Ok(Some((Agent::new(host, memory, lock), settings)))
+    Ok(Some(Start { agent: Agent::new(host, memory, lock), settings, inventory }))
 }

@@ -1,12 +1,12 @@
 //! What the scheduler has allocated to a ResourceClaim. Pure.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{quantity, slice};
-use crate::model::{Claim, ClaimedGpu, DOMAIN, MAX_SHARES_PER_GPU};
+use crate::model::{Claim, ClaimedGpu, DOMAIN, GpuId, MAX_SHARES_PER_GPU};
 
 /// The shares are only counted here, and numbered later. The error is for the pod's events.
-pub fn read(object: &Value, uid: &str, node: &str) -> Result<Claim, String> {
+pub fn read(object: &Value, uid: &str, node: &str, offered: &[GpuId]) -> Result<Claim, String> {
     // The UID becomes part of a CDI name, and one bad name would spoil the spec of every claim.
     let is_plain = uid.starts_with(|c: char| c != '-')
         && uid.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
@@ -17,19 +17,42 @@ pub fn read(object: &Value, uid: &str, node: &str) -> Result<Claim, String> {
         let items = object.pointer("/status/allocation/devices").and_then(|it| it.get(list));
         items.and_then(Value::as_array).into_iter().flatten()
     };
-    if ours("config").any(|config| text(config, "/opaque/driver") == DOMAIN) {
-        return Err(format!(
-            "{DOMAIN} takes no parameters: remove `config` from the claim or its class"
-        ));
+    let configs: Vec<_> =
+        ours("config").filter(|it| text(it, "/opaque/driver") == DOMAIN).collect();
+    if configs.iter().any(|it| it.pointer("/opaque/parameters") != Some(&json!({"allGpus": true})))
+    {
+        return Err(format!("the only parameter that {DOMAIN} takes is `allGpus: true`"));
     }
     let results = ours("results").filter(|result| text(result, "/driver") == DOMAIN);
-    let devices = results.map(|result| claimed(result, node)).collect::<Result<Vec<_>, _>>()?;
+    let mut devices = results.map(|result| claimed(result, node)).collect::<Result<Vec<_>, _>>()?;
     if devices.is_empty() {
         return Err(format!("the claim has been allocated no device of {DOMAIN}"));
+    }
+    if !configs.is_empty() {
+        add_all_gpus(&mut devices, node, offered)?;
     }
     let [namespace, name] =
         ["/metadata/namespace", "/metadata/name"].map(|it| text(object, it).into());
     Ok(Claim { namespace, name, devices })
+}
+
+/// In place of `allocationMode: All`, on which 1.34's scheduler crashes with consumable capacity.
+fn add_all_gpus(
+    devices: &mut Vec<ClaimedGpu>,
+    node: &str,
+    offered: &[GpuId],
+) -> Result<(), String> {
+    let admin = devices.iter().find(|device| device.shares.is_empty()).cloned();
+    let admin = admin.ok_or("`allGpus` needs a request with `adminAccess`")?;
+    for &gpu in offered.iter().filter(|gpu| **gpu != admin.gpu) {
+        devices.push(ClaimedGpu {
+            gpu,
+            pool: slice::pool(node, gpu),
+            allocation: None,
+            ..admin.clone()
+        });
+    }
+    Ok(())
 }
 
 fn claimed(result: &Value, node: &str) -> Result<ClaimedGpu, String> {

@@ -52,7 +52,7 @@ pub async fn serve(
     news: mpsc::UnboundedSender<News>,
 ) {
     let (verdict, mut verdicts) = watch::channel(None);
-    let service = service::Service { access, news: news.clone(), verdict };
+    let service = service::Service { offers: offers.clone(), access, news: news.clone(), verdict };
     let mut socket: Option<(PathBuf, Served, Instant)> = None;
     let (mut lookout, mut trouble) = (Lookout::default(), None);
     loop {

@@ -1,14 +1,16 @@
 //! The kubelet's calls. Each claim has its own result, so a bad one fails alone.
 
+use std::sync::Arc;
+
 use tokio::sync::{mpsc, oneshot, watch};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
-use super::{News, Receipt, allocation};
+use super::{News, Receipt, allocation, slice};
 use crate::cluster::Access;
 use crate::model::text::printable;
-use crate::model::{Claim, DOMAIN, cdi};
+use crate::model::{Claim, DOMAIN, Offer, cdi};
 use api::dra_plugin_server::{DraPlugin, DraPluginServer};
 use registration::registration_server::{Registration, RegistrationServer};
 
@@ -24,6 +26,7 @@ type Reply<T> = Result<Response<T>, Status>;
 
 #[derive(Clone)]
 pub struct Service {
+    pub offers: watch::Receiver<Arc<Offer>>,
     pub access: watch::Receiver<Option<Access>>,
     pub news: mpsc::UnboundedSender<News>,
     /// The kubelet's last word on the registration.
@@ -49,7 +52,14 @@ impl Service {
         let access = self.access.borrow().clone().ok_or("the agent is starting")?;
         let node = access.node.clone();
         let object = access.visit(async move |server| server.claim(&namespace, &name).await).await;
-        allocation::read(&object.map_err(|it| format!("cannot read the claim: {it}"))?, &uid, &node)
+        let offered: Vec<_> =
+            slice::offered(self.offers.borrow().allotments.values()).map(|it| it.gpu.id).collect();
+        allocation::read(
+            &object.map_err(|it| format!("cannot read the claim: {it}"))?,
+            &uid,
+            &node,
+            &offered,
+        )
     }
 }
 

@@ -18,10 +18,15 @@ pub struct Slice {
     pub(super) device: Value,
 }
 
-/// An unhealthy GPU has none, so that the scheduler sends no more claims to it.
 pub fn slices(shares: &Shares) -> Vec<Slice> {
-    let healthy = shares.present_in(Advertise::Dra).filter(|it| it.trouble().is_none());
-    healthy.map(|allotment| Slice { gpu: allotment.gpu.id, device: device(allotment) }).collect()
+    offered(&shares.allotments).map(|it| Slice { gpu: it.gpu.id, device: device(it) }).collect()
+}
+
+/// An unhealthy GPU is left out, so that the scheduler sends no more claims to it.
+pub(super) fn offered<'a>(
+    allotments: impl IntoIterator<Item = &'a Allotment>,
+) -> impl Iterator<Item = &'a Allotment> {
+    allotments.into_iter().filter(|it| it.advertise == Advertise::Dra && it.trouble().is_none())
 }
 
 pub(super) fn pool(node: &str, gpu: GpuId) -> String {
@@ -133,7 +138,7 @@ pub(super) fn unshared(gpus: Vec<GpuId>) -> Option<Finding> {
                 listed(gpus)
             ),
             format!(
-                "turn on the feature gate DRAConsumableCapacity, then run `kubectl delete \
+                "turn on the feature gate DRAConsumableCapacity as docs/dra.md says, then run `kubectl delete \
                  resourceslices --field-selector spec.driver={DOMAIN}`; or use `builtin`"
             ),
         )

@@ -13,6 +13,7 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use nix::errno::Errno;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 pub use error::{Context, Error, Result};
 pub use read::{Stamp, read_limited};
@@ -51,6 +52,9 @@ impl Host {
     /// root. The path need not exist.
     pub fn resolve(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let path = path.as_ref();
+        if self.has_no_links(path) {
+            return Ok(path.components().collect());
+        }
         let mut resolved = PathBuf::from("/");
         let mut ahead = steps_in_reverse(path);
         let mut hops = 0;
@@ -72,6 +76,16 @@ impl Host {
         Ok(resolved)
     }
 
+    /// One question to the kernel in place of one for each step. Before Linux 5.6 it says no.
+    fn has_no_links(&self, path: &Path) -> bool {
+        if path.is_relative() || path.components().any(|step| step == Component::ParentDir) {
+            return false;
+        }
+        let (flags, rules) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        let opened = openat2(CWD, self.under_root(path), flags, Mode::empty(), rules);
+        matches!(opened, Ok(_) | Err(rustix::io::Errno::NOENT))
+    }
+
     /// Where this process finds what `path` leads to.
     pub fn locate(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         match self.is_rooted() {
@@ -84,6 +98,11 @@ impl Host {
     /// be links, but a link in place of one of the agent's own could lead a write anywhere.
     fn place(&self, path: &Path) -> Result<PathBuf> {
         let folder = path.parent().unwrap_or(path);
+        if (self.is_rooted() || is_own(folder)) && self.has_no_links(folder) {
+            let mut place = self.under_root(folder);
+            place.extend(path.file_name());
+            return Ok(place);
+        }
         let system: PathBuf = folder.iter().take_while(|name| *name != OWN_FOLDER).collect();
         let mut place = self.locate(&system)?;
         let mut own = system.clone();

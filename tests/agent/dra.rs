@@ -133,6 +133,24 @@ fn a_bad_claim_fails_alone_and_says_why() {
 }
 
 #[test]
+fn only_an_admin_claim_may_ask_for_all_gpus_and_no_other_parameter_passes() {
+    let (host, server) = node(&[&radeon(), &Card::radeon("0000:0c:00.0", 1)]);
+    for (claim, is_admin, key) in
+        [("admin", true, "allGpus"), ("plain", false, "allGpus"), ("typo", true, "all")]
+    {
+        server.allocate(claim, GPU, json!({"adminAccess": is_admin}));
+        let config = json!([{"opaque": {"driver": "gpushare.io", "parameters": {key: true}}}]);
+        server.state().claims[claim]["status"]["allocation"]["devices"]["config"] = config;
+    }
+    let (_agent, driver) = start(&host);
+    let [admin, plain, typo] = driver.prepare(["admin", "plain", "typo"]);
+    assert!(admin.unwrap().contains("gpushare.io/gpu=0000-0c-00-0"));
+    assert!(
+        plain.unwrap_err().contains("adminAccess") && typo.unwrap_err().contains("only parameter")
+    );
+}
+
+#[test]
 fn claims_get_distinct_shares_and_status_names_their_pods_but_not_an_admins() {
     let (host, server) = node(&[&radeon()]);
     server.allocate("large", GPU, json!({"consumedCapacity": {"shares": "2"}}));

@@ -4,7 +4,7 @@ use crate::Scenario;
 use crate::chart::{self, KUBECTL};
 use crate::graft::{build_nvml, graft};
 use crate::hosts::{Card, Host};
-use crate::pods::{self, apply, come_to, exec, gpus_of, opened_by};
+use crate::pods::{self, EXAMPLES, apply, come_to, exec, gpus_of, opened_by};
 use crate::shell::{fails, gives, sh};
 
 const CONSUMABLE: &str = "DRAConsumableCapacity=true";
@@ -44,7 +44,10 @@ fn install(cards: &[Card], shares: u32) -> &'static Host {
     let host = graft(&cards.iter().collect::<Vec<_>>());
     host.make_node("/dev/nvidia-uvm", 0);
     build_nvml("/run/nvidia/driver/usr/lib/libnvidia-ml.so.1");
-    chart::install(&format!("--set advertise=dra,nodeLabels=true,shares={shares}"));
+    let guard = is_consumable();
+    chart::install(&format!(
+        "--set advertise=dra,draGuard={guard},nodeLabels=true,shares={shares}"
+    ));
     gives(SLICES, cards.iter().map(|card| card.partitions).sum::<u32>());
     host
 }
@@ -128,6 +131,11 @@ fn capacity() {
     memory("20Gi", "large");
     assert_eq!(gpus_of("large"), RTX);
     sh("kubectl delete pod large");
+    for wish in ["count: 2", "allocationMode: All"] {
+        let edit = format!("s/gpushare.io}}/gpushare.io, {wish}}}/; /^---/,$d");
+        let create = format!("sed '{edit}' {EXAMPLES}/dra-two-gpus.yaml | kubectl create -f -");
+        fails(&create, "a request of its own");
+    }
     apply("dra-two-gpus", "");
     assert_eq!(gpus_of("two-gpus"), [T4, RTX].join(","));
     assert_eq!(opened_by("two-gpus"), "nvidia-uvm nvidia0 nvidia1 nvidiactl");
@@ -196,4 +204,5 @@ fn partitions() {
 
     sh("sleep 65");
     assert_eq!(sh(writes), before);
+    println!("measured: {}", sh("grep VmRSS /proc/$(pidof gpushare-agent)/status | xargs"));
 }

@@ -5,20 +5,20 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
+use prost::Message;
 use tokio::net::UnixListener;
 use tokio::task::{AbortHandle, JoinHandle};
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::transport::{Channel, Endpoint, Server};
-use tonic::{Request, Response, Status};
+use tonic::Status;
+use tonic::transport::{Channel, Endpoint};
 
 use super::background::Background;
+use super::one_call;
 
 pub mod api {
     include!(concat!(env!("OUT_DIR"), "/v1beta1.rs"));
 }
 
 use api::device_plugin_client::DevicePluginClient;
-use api::registration_server::{Registration, RegistrationServer};
 
 #[derive(Default)]
 pub struct State {
@@ -49,10 +49,16 @@ impl DeviceManager {
         }
         let (state, background) = (Arc::<Mutex<State>>::default(), Background::start());
         background.run(async {
-            let incoming =
-                UnixListenerStream::new(UnixListener::bind(folder.join("kubelet.sock")).unwrap());
-            let service = RegistrationServer::new(Registry { folder, state: Arc::clone(&state) });
-            tokio::spawn(Server::builder().serve_with_incoming(service, incoming));
+            let listener = UnixListener::bind(folder.join("kubelet.sock")).unwrap();
+            let registry = Registry { folder, state: Arc::clone(&state) };
+            tokio::spawn(async move {
+                while let Ok((stream, _)) = listener.accept().await {
+                    let registry = registry.clone();
+                    tokio::spawn(one_call::serve(stream, move |request| {
+                        registry.register(request)
+                    }));
+                }
+            });
         });
         Self { state, background }
     }
@@ -109,26 +115,23 @@ impl DeviceManager {
     }
 }
 
+#[derive(Clone)]
 struct Registry {
     folder: PathBuf,
     state: Arc<Mutex<State>>,
 }
 
-#[tonic::async_trait]
-impl Registration for Registry {
-    async fn register(
-        &self,
-        request: Request<api::Introduction>,
-    ) -> Result<Response<api::Empty>, Status> {
-        let api::Introduction { version, endpoint, resource, .. } = request.into_inner();
+impl Registry {
+    async fn register(self, request: Vec<u8>) -> Result<(), String> {
+        let api::Introduction { version, endpoint, resource, .. } =
+            Message::decode(&*request).unwrap();
         assert_eq!(version, "v1beta1");
         if let Some(refusal) = self.state.lock().unwrap().refusal {
-            return Err(Status::unknown(refusal));
+            return Err(refusal.into());
         }
         let endpoint =
             Endpoint::from_shared(format!("unix://{}", self.folder.join(endpoint).display()));
-        let channel =
-            endpoint.unwrap().connect().await.map_err(|it| Status::unknown(it.to_string()))?;
+        let channel = endpoint.unwrap().connect().await.map_err(|it| it.to_string())?;
         let client = DevicePluginClient::new(channel);
         let (state, mut watcher, name) =
             (Arc::clone(&self.state), client.clone(), resource.clone());
@@ -144,6 +147,6 @@ impl Registration for Registry {
             .plugins
             .insert(resource, Plugin { client, stream: stream.abort_handle(), lists: vec![] });
         state.registrations += 1;
-        Ok(Response::new(api::Empty {}))
+        Ok(())
     }
 }

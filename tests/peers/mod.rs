@@ -5,6 +5,7 @@ mod api_server;
 pub mod background;
 pub mod device_manager;
 pub mod kubelet;
+mod one_call;
 
 pub use api_server::ApiServer;
 pub use device_manager::DeviceManager;

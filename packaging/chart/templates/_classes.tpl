@@ -16,3 +16,33 @@ spec:
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{- define "gpushare.draGuard" -}}
+{{- if .root.Values.draGuard -}}
+{{- $guard := dict "root" .root "name" (print .name "-guard") -}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "gpushare.clusterMetadata" $guard }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims, resourceclaimtemplates], operations: [CREATE]}
+  variables:
+    - name: claim
+      expression: 'request.resource.resource == "resourceclaims" ? dyn(object).spec : dyn(object).spec.spec'
+  validations:
+    - message: >-
+        ask for each GPU in a request of its own: `count` above 1 and `allocationMode: All` crash
+        this cluster's scheduler
+      expression: >-
+        variables.claim.?devices.?requests.orValue([]).all(wish,
+        (has(wish.exactly) ? [wish.exactly] : wish.firstAvailable).all(it,
+        !it.deviceClassName.endsWith("gpushare.io") || (it.allocationMode != "All" && it.count == 1)))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+{{ include "gpushare.clusterMetadata" $guard }}
+spec: {policyName: {{ $guard.name }}, validationActions: [Deny]}
+{{- end }}
+{{- end }}

@@ -3,6 +3,7 @@
 {{ include "gpushare.quota" $agent }}
 {{ include "gpushare.rights" $agent }}
 {{ include "gpushare.deviceClasses" $agent }}
+{{ include "gpushare.draGuard" $agent }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet

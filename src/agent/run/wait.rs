@@ -1,0 +1,108 @@
+//! The loop between two passes.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{Loop, RESYNC, Until};
+use crate::agent::desk::Sequel;
+use crate::agent::systemd;
+use crate::model::Code;
+use crate::watch::{Wake, or_never};
+
+/// A burst is over after this much quiet, or at the latest after `BURST_LIMIT`.
+const BURST_QUIET: Duration = Duration::from_millis(2);
+const BURST_LIMIT: Duration = Duration::from_millis(25);
+/// Editors empty or move a file before they write it, and that must not be read as its content.
+const CONFIG_QUIET: Duration = Duration::from_millis(200);
+/// No event tells that a pod has gone. So the kubelet is asked this often while a change waits for
+/// one, and at most this often for scrapes of the metrics.
+const KUBELET_POLL: Duration = Duration::from_secs(1);
+
+impl Loop<'_> {
+    /// Sleeps until the next pass is due.
+    pub(super) async fn wait(&mut self) -> Wake {
+        let now = Instant::now();
+        let resync_at = now + RESYNC;
+        let timers = [
+            self.retry.due_at,
+            self.nvml.retry_at(),
+            self.deadline,
+            self.signal_at,
+            self.narrator.resumes_at(),
+        ];
+        // A time that has passed while an answer is awaited would wake the loop again and again.
+        let is_busy =
+            self.nvml.is_busy() || (self.until != Until::Stopped && self.courier.is_busy());
+        let ahead = timers.into_iter().flatten().filter(|at| *at > now || !is_busy);
+        let mut pass_at = ahead.fold(resync_at, Instant::min);
+        let poll = self.agent.snapshot.has(Code::WaitingForPods).then_some(KUBELET_POLL);
+        let mut polled_at = now;
+        let mut burst_ends = None;
+        loop {
+            systemd::alive();
+            let due = self.reload_at.map_or(pass_at, |at| at.min(pass_at));
+            let wake = tokio::select! {
+                biased;
+                outcome = self.nvml.outcome() => {
+                    self.agent.memory.recall.learn(outcome);
+                    return Wake::Host;
+                }
+                has_news = self.courier.trip() => {
+                    if has_news || self.until != Until::Stopped {
+                        return Wake::Host;
+                    }
+                    continue;
+                }
+                news = self.desk.next() => match self.desk.take(news, &mut self.agent) {
+                    Sequel::Pass => return Wake::Host,
+                    Sequel::CheckSlices => {
+                        self.courier.be_wary();
+                        continue;
+                    }
+                    Sequel::Nothing => continue,
+                },
+                wake = self.watcher.next() => wake,
+                () = sleep_until(due) => break,
+                () = or_never(poll.map(|pause| sleep_until(polled_at + pause))) => {
+                    if self.agent.has_kubelet_news(&self.settings).await {
+                        return Wake::Host;
+                    }
+                    polled_at = Instant::now();
+                    continue;
+                }
+                () = self.publisher.scrape() => {
+                    if polled_at.elapsed() >= KUBELET_POLL {
+                        if self.agent.has_kubelet_news(&self.settings).await {
+                            return Wake::Host;
+                        }
+                        polled_at = Instant::now();
+                    }
+                    self.publisher.confirm();
+                    continue;
+                }
+                () = or_never(systemd::heartbeat().map(sleep)) => continue,
+            };
+            let now = Instant::now();
+            match wake {
+                Wake::Stop => return wake,
+                Wake::Hangup => {
+                    systemd::reloading();
+                    self.reload_at = Some(now);
+                    return wake;
+                }
+                Wake::Config => self.reload_at = Some(now + CONFIG_QUIET),
+                Wake::Host => {}
+            }
+            let limit = *burst_ends.get_or_insert(now + BURST_LIMIT);
+            pass_at = limit.min(now + BURST_QUIET);
+            if now >= limit {
+                break;
+            }
+        }
+        if pass_at == resync_at {
+            self.reload_at.get_or_insert_with(Instant::now);
+        }
+        Wake::Host
+    }
+}
