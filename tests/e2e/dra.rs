@@ -86,7 +86,7 @@ fn claims() {
 
     chart::edit_config("shares = 2");
     if is_consumable() {
-        come_to(4, 0);
+        gives(&format!("{KUBECTL} {DOCTOR} | jq -c '[.gpus[].advertised]'"), "[2,2,2]");
     } else {
         gives(&format!("{KUBECTL} logs daemonset/gpushare-agent | grep -c dra-unshared"), 1);
         fails(&format!("{KUBECTL} {DOCTOR}"), "serves one claim at a time");

@@ -44,9 +44,9 @@ make_nodes() {
   mknod -m 666 /dev/nvidia0 c 1 5
 }
 
-# Everything with the agent's name, but for the test's own files.
+# Everything with the agent's name, but for the test's own files and the pages that it has read.
 traces() {
-  find / /dev /run -xdev \( -path /rig -o -path "$drop_in" \) -prune -o -iname '*gpushare*' -print
+  find / /dev /run -xdev \( -path /rig -o -path /var/cache/man -o -path "$drop_in" \) -prune -o -iname '*gpushare*' -print
 }
 
 reboot_into() {

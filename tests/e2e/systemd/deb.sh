@@ -11,9 +11,8 @@ is disabled systemctl is-enabled $unit
 complaints=$(systemd-analyze verify $unit.service $unit-once.service 2>&1)
 is '' echo "$complaints"
 echo "measured: $(systemd-analyze security $unit | grep -o 'Overall exposure.*[0-9]\.[0-9]')"
-# Of a page that is named by its file, man keeps no copy.
-man -P cat -l "$(man -w $unit)" | grep -e --adopt-links
-man -P cat -l "$(man -w $unit-clean)" | grep -e --force
+man -P cat $unit | grep -e --adopt-links
+man -P cat $unit-clean | grep -e --force
 # shellcheck disable=SC1090
 source /usr/share/bash-completion/completions/$unit
 COMP_WORDS=("$unit" c) COMP_CWORD=1
