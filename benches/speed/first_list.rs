@@ -31,6 +31,9 @@ struct Contender {
 }
 
 pub fn rows() {
+    if !nix::unistd::geteuid().is_root() {
+        return row("Start to first device list", "SKIPPED: needs root".into(), String::new());
+    }
     let peers = std::env::var("PEERS").unwrap_or_default();
     let peers = peers.split(';').filter_map(|peer| peer.trim().split_once(' '));
     let mut contenders: Vec<_> =
@@ -85,15 +88,16 @@ impl Contender {
             true => Card::eight_mi300x(1)[..shares / 16].to_vec(),
             false => vec![Card::t4("0000:00:04.0", 0)],
         };
-        let host = Host::with_all(&cards).on_gke();
-        host.write("/dev/nvidia-uvm", "");
+        let host = Host::with(&[]).with_real_nodes().on_gke();
+        cards.iter().for_each(|card| card.arrive(&host));
+        host.make_node("/dev/nvidia-uvm", 0);
         host.write("/etc/gpushare/config.toml", format!("shares = {}", shares / cards.len()));
         // A peer finds its input ready, while the agent starts on an untouched host.
         assert!(self.peer.is_none() || agent(&host, "--once").status().unwrap().success());
         let manager = DeviceManager::start(host.path(SOCKETS));
 
         let mut command = quiet("unshare");
-        command.args(["--map-root-user", "--mount", "sh", "-ec", IN_NAMESPACE]).arg(host.root());
+        command.args(["--mount", "sh", "-ec", IN_NAMESPACE]).arg(host.root());
         command.arg(&self.command).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut plugin = Running::start(command);
         plugin.0.stdout.take().unwrap().read_exact(&mut [0]).unwrap();

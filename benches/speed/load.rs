@@ -1,6 +1,7 @@
 //! The agent that stays: idle, on a large node, and after much has happened.
 
 use std::fs;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -15,27 +16,41 @@ fn radeon() -> Card {
     Card::radeon("0000:0b:00.0", 0)
 }
 
-pub fn idle() {
-    for mode in ["stock", "builtin", "dra"] {
-        let host = Host::with(&[&radeon()]);
-        host.write("/etc/gpushare/config.toml", format!("node_name = '{}'", ApiServer::NODE));
-        host.folder("/var/lib/kubelet/plugins_registry");
-        let manager = DeviceManager::start(host.path(SOCKETS));
-        let (_kubelet, server) = (Kubelet::start(&host), ApiServer::start(&host));
-        let agent = Running::start(agent(&host, &format!("--shares 16 --advertise {mode}")));
-        match mode {
-            "builtin" => {
-                wait_for(|| manager.healthy(AMD).len() == 16);
-                (0..16).for_each(|_| drop(manager.admit(AMD, 1).unwrap()));
-            }
-            "dra" => wait_for(|| !server.state().slices.is_empty()),
-            _ => {}
+pub const MODES: [&str; 3] = ["stock", "builtin", "dra"];
+
+/// Runs the agent until it has nothing left to do, and hands it to `then`.
+pub fn settle<T>(
+    host: &Host,
+    mode: &str,
+    start: impl FnOnce(Command) -> Running,
+    then: impl FnOnce(Running) -> T,
+) -> T {
+    host.write("/etc/gpushare/config.toml", format!("node_name = '{}'", ApiServer::NODE));
+    host.folder("/var/lib/kubelet/plugins_registry");
+    let manager = DeviceManager::start(host.path(SOCKETS));
+    let (_kubelet, server) = (Kubelet::start(host), ApiServer::start(host));
+    let agent = start(agent(host, &format!("--shares 16 --advertise {mode}")));
+    match mode {
+        "builtin" => {
+            wait_for(|| manager.healthy(AMD).len() == 16);
+            (0..16).for_each(|_| drop(manager.admit(AMD, 1).unwrap()));
         }
-        // The driver waits 10 s for a registration that this kubelet does not make.
-        sleep(Duration::from_secs(if mode == "dra" { 12 } else { 2 }));
-        let before = agent.sleeps();
-        sleep(Duration::from_secs(10));
-        let (resident, wakeups) = (agent.mebibytes("VmRSS"), agent.sleeps() - before);
+        "dra" => wait_for(|| !server.state().slices.is_empty()),
+        _ => wait_for(|| host.has("/run/gpushare/memory.json")),
+    }
+    // The driver waits 10 s for a registration that this kubelet does not make.
+    sleep(Duration::from_secs(if mode == "dra" { 12 } else { 2 }));
+    then(agent)
+}
+
+pub fn idle() {
+    for mode in MODES {
+        let host = Host::with(&[&radeon()]);
+        let (resident, wakeups) = settle(&host, mode, Running::start, |agent| {
+            let before = agent.sleeps();
+            sleep(Duration::from_secs(10));
+            (agent.mebibytes("VmRSS"), agent.sleeps() - before)
+        });
         row(
             &format!("Idle, `{mode}`, 16 shares"),
             format!("{resident:.1} MiB, {wakeups} wake-ups in 10 s"),

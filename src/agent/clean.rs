@@ -77,7 +77,7 @@ async fn survey_for_nothing(
 
     let inventory = look(host, memory, &[]).unwrap_or_else(|_| memory.recall.last_inventory());
     let kubelet = ask_kubelet(host, settings.kubelet_root.as_deref()).await;
-    let mut survey = survey(host, memory, &settings, &inventory, None, kubelet);
+    let mut survey = survey(host, memory, &settings, &inventory, None, kubelet, &mut |_| {});
     if let Err(error) = loaded {
         let message = format!(
             "{error}; `clean` goes on without the configuration's `kubelet_root` and other keys"

@@ -92,7 +92,8 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
     }
     let decision = decide(&settings, &inventory)?;
     let kubelet = ask_kubelet(host, kubelet_root.as_deref()).await;
-    let mut survey = survey(host, &mut memory, &settings, &inventory, Some(decision), kubelet);
+    let mut survey =
+        survey(host, &mut memory, &settings, &inventory, Some(decision), kubelet, &mut |_| {});
     last_findings.into_iter().for_each(|finding| survey.snapshot.add(finding));
     Ok(survey)
 }

@@ -121,16 +121,19 @@ impl Agent {
             (settings, decision) = (Settings { force: false, ..last }, as_before);
             findings.push(stalled_finding(Level::Warning));
         }
+        // The kubelet need not wait for the disk, unless the last pass showed that this may fail.
+        let Self { host, memory, snapshot, .. } = self;
+        let ahead = &mut |offer: &Offer| {
+            if !snapshot.has(Code::WriteFailed) {
+                announce(offer.clone());
+            }
+        };
         let mut survey =
-            survey(&self.host, &mut self.memory, &settings, &inventory, Some(decision), kubelet);
+            survey(host, memory, &settings, &inventory, Some(decision), kubelet, ahead);
         let signalling = if settings.signal_plugins { signalling } else { Signalling::Off };
         self.memory.settings = Some(settings);
 
-        // The kubelet need not wait for the disk, unless the last pass showed that this may fail.
         let mut offer = std::mem::take(&mut survey.offer);
-        if !self.snapshot.has(Code::WriteFailed) {
-            announce(offer.clone());
-        }
         let passed = self.carry_out(survey, findings, signalling);
         if self.snapshot.has(Code::WriteFailed) {
             offer.withhold_unless(|twin| self.host.exists(twin));

@@ -44,7 +44,7 @@ pub fn decide(settings: &Settings, inventory: &Inventory) -> Result<Decision, Re
     policy::decide(settings, inventory).map_err(|TooManyShares(it)| Refusal::BadConfig(it))
 }
 
-/// `clean` has no `decision`: it wants nothing.
+/// `clean` has no `decision`: it wants nothing. `on_offer` need not wait for the plan.
 pub fn survey(
     host: &Host,
     memory: &mut Memory,
@@ -52,6 +52,7 @@ pub fn survey(
     inventory: &Inventory,
     decision: Option<Decision>,
     kubelet: KubeletReply,
+    on_offer: &mut dyn FnMut(&Offer),
 ) -> Survey {
     let mut plugins = find_plugins(host);
     plugins.on_gke |= memory.on_gke;
@@ -94,6 +95,7 @@ pub fn survey(
             has_claims || shares.allotments.iter().any(|it| it.advertise == Advertise::Dra);
         offer.driver_socket = needs_driver.then(|| Offer::driver_socket_in(kubelet.root()));
         findings.extend(policy::yield_to_rivals(&mut offer, &plugins));
+        on_offer(&offer);
         memory.witness.adopt(&offer);
         findings.extend(policy::incomplete_driver(&shares, inventory));
         findings.extend(inventory.findings.iter().cloned().chain(decided));

@@ -76,7 +76,9 @@ fn toolkit_spec(host: &Host, driver_version: Option<&str>) -> Option<Libraries> 
     });
     let texts = files.filter_map(|file| host.attribute(file).ok()?);
     let specs = texts.filter(|text| TOOLKIT_KINDS.iter().any(|kind| text.contains(kind)));
-    let specs = specs.filter_map(|text| serde_saphyr::from_str::<Spec>(&text).ok());
+    // By way of `Value`, or the YAML reader's code is compiled anew for each of our types.
+    let specs = specs.filter_map(|text| serde_saphyr::from_str::<Value>(&text).ok());
+    let specs = specs.filter_map(|value| Spec::deserialize(&value).ok());
     let suited =
         specs.filter(|it| driver_version.is_none_or(|version| it.container_edits.suits(version)));
     let ranked =

@@ -76,14 +76,21 @@ impl Host {
         Ok(resolved)
     }
 
-    /// One question to the kernel in place of one for each step. Before Linux 5.6 it says no.
     fn has_no_links(&self, path: &Path) -> bool {
+        self.exists_without_links(path).is_some()
+    }
+
+    /// One question to the kernel in place of one for each step. `None` if there may be a link on
+    /// the way, which before Linux 5.6 is always.
+    fn exists_without_links(&self, path: &Path) -> Option<bool> {
         if path.is_relative() || path.components().any(|step| step == Component::ParentDir) {
-            return false;
+            return None;
         }
         let (flags, rules) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
-        let opened = openat2(CWD, self.under_root(path), flags, Mode::empty(), rules);
-        matches!(opened, Ok(_) | Err(rustix::io::Errno::NOENT))
+        match openat2(CWD, self.under_root(path), flags, Mode::empty(), rules) {
+            Ok(_) => Some(true),
+            Err(error) => (error == rustix::io::Errno::NOENT).then_some(false),
+        }
     }
 
     /// Where this process finds what `path` leads to.

@@ -57,7 +57,8 @@ impl Host {
     }
 
     pub fn exists(&self, path: impl AsRef<Path>) -> bool {
-        self.locate(path).is_ok_and(|place| place.exists())
+        let known = self.is_rooted().then(|| self.exists_without_links(path.as_ref())).flatten();
+        known.unwrap_or_else(|| self.locate(path).is_ok_and(|place| place.exists()))
     }
 
     /// Whether `path` is a device node itself, and not a link to one.

@@ -1,4 +1,5 @@
-//! Carrying out a plan. The ledger is written first, so a kill at any point loses nothing.
+//! Carrying out a plan. The ledger is written ahead of what it records, so a kill at any point
+//! loses nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -29,13 +30,16 @@ pub fn apply(host: &Host, plan: &Plan, stored: &StoredLedger, known: &Ledger) ->
     }
     let mut book =
         Book { host, on_disk: stored.clone().ok().map(Option::unwrap_or_default), failure: None };
-    book.record(&during);
 
     let mut applied = Applied::default();
     let mut errors: BTreeMap<Output, host::Error> = BTreeMap::new();
     let mut has_parents = BTreeSet::new();
     for change in &plan.changes {
         let output = change.output;
+        // These two are known by their place and their targets, and need not wait for a slow disk.
+        if !matches!(output, Output::Aliases | Output::FanOut) {
+            book.record(&during);
+        }
         // Someone else's file needs the ledger's record, and no links left to multiply its count.
         let is_blocked = book.failure.is_some() || errors.contains_key(&Output::FanOut);
         if output == Output::GkeConfig && is_blocked && !plan.ledger.gke_config.is_empty() {

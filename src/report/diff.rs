@@ -1,8 +1,8 @@
 //! A plan as a diff.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use similar::TextDiff;
+use similar::algorithms::{Capture, Replace, myers};
 
 use crate::model::text::printable;
 use crate::model::{Change, Entry};
@@ -44,9 +44,18 @@ fn describe(change: &Change) -> Vec<String> {
         Some(Entry::File(bytes)) => String::from_utf8_lossy(bytes).into_owned(),
         _ => String::new(),
     });
-    let content = TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(&old, &new);
-    lines.extend(
-        content.iter_all_changes().map(|it| format!("    {} {}", it.tag(), it.value().trim_end())),
-    );
+    lines.extend(compare(&old, &new));
     lines
+}
+
+/// `TextDiff` would link in every algorithm of the crate, which is 340 KB.
+fn compare(old: &str, new: &str) -> Vec<String> {
+    let [old, new] = [old, new].map(|text| Vec::from_iter(text.split_inclusive('\n')));
+    let mut steps = Replace::new(Capture::new());
+    let deadline = Instant::now().checked_add(Duration::from_secs(1));
+    let Ok(()) =
+        myers::diff_deadline_raw(&mut steps, &old, 0..old.len(), &new, 0..new.len(), deadline);
+    let steps = steps.into_inner().into_ops();
+    let lines = steps.iter().flat_map(|step| step.iter_changes(&old, &new));
+    lines.map(|line| format!("    {} {}", line.tag(), line.value().trim_end())).collect()
 }

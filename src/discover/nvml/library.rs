@@ -27,7 +27,8 @@ pub fn find(host: &Host) -> Result<Library, String> {
     let debian = format!("{multiarch}/nvidia/current");
     let folders = [&multiarch, &debian, "usr/lib64", "usr/lib", "lib64", "lib", "usr/local/lib"];
     let mut cause = format!("the host has no {NAME}");
-    for root in [DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT, ""] {
+    let drivers = [DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT].into_iter().filter(|it| host.exists(it));
+    for root in drivers.chain([""]) {
         for path in folders.map(|folder| format!("{root}/{folder}/{NAME}")) {
             let Ok(Some(mut file)) = host.open(&path) else { continue };
             let mut start = [0; ELF64.len()];
