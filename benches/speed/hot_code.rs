@@ -16,7 +16,7 @@ use crate::measure::{AGENT, Running, quiet};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/hot-code.ld");
 /// One pattern stands for a group of functions if at least this part of their bytes ran.
-const LEAST_HOT: f64 = 0.6;
+const LEAST_HOT: f64 = 0.9;
 
 #[derive(Default)]
 struct Function {

@@ -76,12 +76,17 @@ impl Desk {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (offers, access) = (self.offer.subscribe(), self.access.subscribe());
         let (plugin_news, dra_news) = (self.plugin_news.0.clone(), self.dra_news.0.clone());
+        let (started, has_started) = std::sync::mpsc::channel::<()>();
         let serve = move || {
+            drop(started);
             let plugin = plugin::serve(&host, offers.clone(), plugin_news);
             let driver = dra::serve(&host, offers, access, dra_news);
             runtime.block_on(async { tokio::join!(plugin, driver) });
         };
-        thread::Builder::new().name("kubelet".into()).spawn(serve).map(drop)
+        thread::Builder::new().name("kubelet".into()).spawn(serve)?;
+        // A new thread may be queued on this core, behind the rest of the pass.
+        has_started.recv().ok();
+        Ok(())
     }
 
     pub fn findings(&self) -> impl Iterator<Item = Finding> {
