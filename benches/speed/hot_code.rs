@@ -25,7 +25,13 @@ struct Function {
 }
 
 pub fn write() {
-    let ran: BTreeSet<_> = ["stock", "builtin"].into_iter().flat_map(trace).collect();
+    let cards = [
+        Card::radeon("0000:0b:00.0", 0),
+        Card::intel("0000:0c:00.0", 1),
+        Card::t4("0000:0d:00.0", 2),
+    ];
+    let runs = [("stock", &cards[..]), ("builtin", &cards[..]), ("builtin", &cards[..1])];
+    let ran: BTreeSet<_> = runs.into_iter().flat_map(|(mode, cards)| trace(mode, cards)).collect();
     let symbols = Command::new("nm").args(["--print-size", AGENT]).output().unwrap().stdout;
     let mut functions: BTreeMap<&str, Function> = BTreeMap::new();
     for line in str::from_utf8(&symbols).unwrap().lines() {
@@ -33,7 +39,8 @@ pub fn write() {
             let function = functions.entry(without_hash(name)).or_default();
             let bytes = u64::from_str_radix(size, 16).unwrap();
             function.bytes += bytes;
-            function.hot_bytes += if ran.contains(name) { bytes } else { 0 };
+            function.hot_bytes +=
+                if ran.contains(name) || is_helper(name, bytes) { bytes } else { 0 };
         }
     }
     let patterns = cover(&Vec::from_iter(functions), 0);
@@ -47,19 +54,15 @@ pub fn write() {
     fs::write(SCRIPT, script).unwrap();
 }
 
-/// The names of the functions that ran, on a node with a GPU of each vendor.
-fn trace(mode: &str) -> Vec<String> {
-    let cards = [
-        Card::radeon("0000:0b:00.0", 0),
-        Card::intel("0000:0c:00.0", 1),
-        Card::t4("0000:0d:00.0", 2),
-    ];
-    let host = Host::with_all(&cards);
+/// The names of the functions that ran.
+fn trace(mode: &str, cards: &[Card]) -> Vec<String> {
+    let host = Host::with_all(cards);
     let start = |agent: Command| {
         let mut valgrind = quiet("valgrind");
         valgrind.args(["--tool=callgrind", "--demangle=no", "--compress-strings=no"]);
         valgrind.arg("--callgrind-out-file=calls").current_dir(host.root());
         valgrind.arg(AGENT).args(agent.get_args());
+        valgrind.envs(agent.get_envs().filter_map(|(name, value)| Some((name, value?))));
         Running::start(valgrind)
     };
     settle(&host, mode, start, |mut agent| {
@@ -73,8 +76,18 @@ fn trace(mode: &str) -> Vec<String> {
         .collect()
 }
 
-/// A name's hash differs from build to build.
+/// Which small functions of the standard library are inlined differs from build to build.
+fn is_helper(name: &str, bytes: u64) -> bool {
+    let path = name.trim_start_matches(|it: char| "_ZN$LT".contains(it) || it.is_ascii_digit());
+    let is_standard =
+        ["core", "alloc", "std", "hashbrown", "R"].iter().any(|it| path.starts_with(it));
+    is_standard && bytes <= 256 && !name.contains("drop_in_place")
+}
+
+/// A name's hash, and the number of a copy, differ from build to build.
 fn without_hash(name: &str) -> &str {
+    let is_number = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+    let name = name.rsplit_once('.').filter(|(_, end)| is_number(end)).map_or(name, |it| it.0);
     name.rfind("17h").map_or(name, |hash| &name[..hash + 3])
 }
 
