@@ -31,8 +31,8 @@ fn main() {
         ("links", links::rows),
         ("first-list", first_list::rows),
         ("idle", load::idle),
-        ("growth", load::growth),
         ("placement", load::placement),
+        ("growth", load::growth),
         ("endurance", load::endurance),
     ];
     parts.iter().filter(|(name, _)| name.contains(&only)).for_each(|(_, rows)| rows());
