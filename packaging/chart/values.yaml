@@ -1,7 +1,7 @@
 # How many containers may use each GPU at once, from 1 to 1000. It must be given.
 shares: null
 
-# How the shares reach the scheduler: stock, links, builtin or dra. See docs/modes.md.
+# How the shares reach the scheduler: stock, links, builtin or dra (Kubernetes 1.34). See docs/modes.md.
 advertise: stock
 
 # Add the DeviceClasses, rights and mount that a rule in `config` needs for `advertise = "dra"`.
@@ -18,7 +18,8 @@ monitor: false
 # Put the labels straight onto the Node, for a cluster without Node Feature Discovery.
 nodeLabels: false
 
-# More configuration, as TOML: see docs/configuration.md. It wins over the values above.
+# More configuration, as TOML: see docs/configuration.md. It wins over `shares`, `advertise` and
+# `monitor`. For `node_labels`, `kubelet_root` and `metrics_listen`, use the values here.
 config: ""
 
 # No image is published: build the Dockerfile, and push it to a registry of yours.

@@ -72,6 +72,10 @@ fn life_cycle() {
     fails("helm template packaging/chart", "set `shares`");
     fails("helm template packaging/chart --set shares=0", "shares");
     fails("helm template packaging/chart --set shares=4,nodelabels=true", "nodelabels");
+    let with_config = "helm template packaging/chart --set shares=4 --set-file config=/dev/stdin";
+    sh(&format!("{with_config} <config/config.toml"));
+    fails(&format!("{with_config} <<<'node_labels = true'"), "set the value `nodeLabels`");
+    fails(&format!("{with_config} <<<'advertise = \"dra\"'"), "--set dra=true");
     sh("kubectl label node rig gpushare.io/enabled=yes");
     install("--set shares=4,nodeLabels=true");
     println!(

@@ -1,5 +1,14 @@
 {{- define "gpushare.configMap" -}}
 {{- $values := .root.Values -}}
+{{- /* The pod's probes, rights and mounts follow these values, and cannot follow `config`. */ -}}
+{{- range $key, $value := dict "metrics_listen" "port" "node_labels" "nodeLabels" "kubelet_root" "kubeletRoot" -}}
+{{- if regexMatch (printf `(?m)^\s*%s\s*=` $key) $values.config -}}
+{{- fail (printf "take `%s` out of `config`, and set the value `%s`" $key $value) -}}
+{{- end -}}
+{{- end -}}
+{{- if and (regexMatch `(?mi)^\s*advertise\s*=\s*.dra` $values.config) (not (include "gpushare.hasDra" $values)) -}}
+{{- fail "`config` asks for dra, which needs more rights: --set dra=true" -}}
+{{- end -}}
 ---
 apiVersion: v1
 kind: ConfigMap
