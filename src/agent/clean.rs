@@ -31,8 +31,7 @@ pub async fn clean(host: &Host, sources: &Sources) -> Result<Ending, Refusal> {
     if let Some(parcel) = Parcel::new(&settings, &snapshot.labels, memory.has_slices.then(Vec::new))
     {
         for finding in parcel.deliver(Claims::new()).await.findings {
-            let fix = format!("{}; then run `clean` again", finding.fix);
-            snapshot.add(Finding { level: Level::Error, fix, ..finding });
+            snapshot.add(left_in_cluster(finding, settings.force));
         }
     }
     if !snapshot.has_errors()
@@ -41,6 +40,17 @@ pub async fn clean(host: &Host, sources: &Sources) -> Result<Ending, Refusal> {
         snapshot.add(write_failed("the agent's own files", &error));
     }
     Ok(Ending { snapshot, work })
+}
+
+/// A node may have lost its cluster for good, so `--force` finishes without it.
+fn left_in_cluster(finding: Finding, force: bool) -> Finding {
+    if force {
+        let fix = "take this Node's gpushare.io labels and ResourceSlices, if any, out by kubectl";
+        return Finding { level: Level::Warning, fix: fix.into(), ..finding };
+    }
+    let fix =
+        format!("{}; then run `clean` again, or leave them with `clean --force`", finding.fix);
+    Finding { level: Level::Error, fix, ..finding }
 }
 
 fn vanish(host: &Host, ledger: &Ledger, is_complete: bool) -> host::Result<()> {

@@ -78,7 +78,13 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
     // Whichever settings count, the kubelet is looked for where either of them says.
     let kubelet_root = own.iter().chain(&last).find_map(|settings| settings.kubelet_root.clone());
     let (mut settings, last_findings) = match last {
-        Some(settings) if !sources.are_given() => (settings, std::mem::take(&mut memory.findings)),
+        Some(settings) if !sources.are_given() => {
+            let mut findings = std::mem::take(&mut memory.findings);
+            if Lock::is_taken(host) == Some(false) {
+                findings.extend(own.ok().and_then(|own| unused_configuration(&own, &settings)));
+            }
+            (settings, findings)
+        }
         _ => (own?, Vec::new()),
     };
     sources.lend_credentials(&mut settings);
@@ -96,6 +102,20 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
         survey(host, &mut memory, &settings, &inventory, Some(decision), kubelet, &mut |_| {});
     last_findings.into_iter().for_each(|finding| survey.snapshot.add(finding));
     Ok(survey)
+}
+
+/// Without a running agent, nothing follows an edit.
+fn unused_configuration(configured: &Settings, last: &Settings) -> Option<Finding> {
+    let is_like = |other: &Settings| {
+        (configured.sizing.count, configured.advertise, &configured.rules)
+            == (other.sizing.count, other.advertise, &other.rules)
+    };
+    (!is_like(last) && !is_like(&Settings::default())).then(|| {
+        Code::NotApplied.info(
+            "this goes by the last pass, whose settings differ from the configuration",
+            "run `gpushare-agent --once` to apply the configuration; --dry-run shows the changes",
+        )
+    })
 }
 
 /// Whether there is an agent to serve `builtin` and `dra`, and which slices the API server holds.

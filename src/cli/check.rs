@@ -5,9 +5,10 @@ use crate::model::text::printable;
 use crate::report;
 
 /// The findings that an edit of the configuration can mend.
-const ABOUT_SETTINGS: [Code; 5] = [
+const ABOUT_SETTINGS: [Code; 6] = [
     Code::IgnoredGpuOffered,
     Code::LabelCountUnlisted,
+    Code::ResourceUnused,
     Code::RuleUnmatched,
     Code::ShareMemoryUnmet,
     Code::UnequalShares,
@@ -21,6 +22,10 @@ pub async fn run(context: &Context) -> Result<Reply, Refusal> {
     let mut text = String::from("The configuration is valid.\n");
     for file in &files {
         text += &format!("  read {}\n", printable(&file.to_string_lossy()));
+    }
+    for file in sources.passed_over(host)? {
+        let file = printable(&file.to_string_lossy());
+        text += &format!("  skipped {file}: its name does not end in .toml\n");
     }
     if files.is_empty() {
         text += &format!("  no file at {}\n", sources.main_file(host).1.display());

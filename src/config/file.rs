@@ -59,9 +59,10 @@ pub fn merge(settings: &mut Settings, path: &Path, content: &[u8]) -> Result<()>
             None if error.message().contains("recurs") => {
                 ("it is nested more than 80 deep", "no setting needs more than two levels")
             }
+            None if error.message().contains("duplicate") => (error.message(), "keep one of them"),
             None => (
                 error.message(),
-                "write each key once, as `key = value`, with text in double quotes",
+                "write `key = value`: text and sizes in double quotes, true and false in lower case",
             ),
         };
         Invalid::new(format!("not valid TOML: {cause}"), fix).at(file.origin(span))
@@ -169,12 +170,14 @@ impl Field<'_> {
     fn parse<T>(&self, parse: fn(&str) -> std::result::Result<T, Invalid>) -> Result<T> {
         let text = match self.value {
             DeValue::String(text) => text.trim().to_owned(),
-            DeValue::Integer(number) if self.key.starts_with("share") => {
+            DeValue::Integer(number)
+                if ["shares", "share_memory", "metrics_listen"].contains(&self.key) =>
+            {
                 let value = i64::from_str_radix(number.as_str(), number.radix());
                 value.map_or_else(|_| number.to_string(), |value| value.to_string())
             }
             _ if self.key == "shares" => {
-                return Err(self.wrong_type("a whole number", "write it as `shares = 4`"));
+                return Err(self.wrong_type("a whole number", "write one count, in digits only"));
             }
             _ => return Err(self.wrong_type("text", "give one value, in double quotes")),
         };
@@ -210,8 +213,12 @@ impl Field<'_> {
             Some(home) => format!("it belongs {}", home.place),
             None => {
                 let distance = |known: &&&str| strsim::osa_distance(&key.to_lowercase(), known);
-                let nearest = scope.keys.iter().min_by_key(distance).unwrap_or(&"");
-                format!("did you mean `{nearest}`? The keys here are {}", scope.keys.join(", "))
+                let nearest = scope.keys.iter().min_by_key(distance);
+                let keys = scope.keys.join(", ");
+                match nearest.filter(|known| distance(known) * 2 < known.len().max(key.len())) {
+                    Some(nearest) => format!("did you mean `{nearest}`? The keys here are {keys}"),
+                    None => format!("use one of {keys}"),
+                }
             }
         };
         Invalid::new(format!("unknown key `{key}`"), fix).at(&self.origin)
@@ -227,9 +234,19 @@ mod tests {
         merge(&mut settings, Path::new("c.toml"), text.as_bytes()).map(|()| settings)
     }
 
+    fn uncommented(text: &str) -> String {
+        let lines = text.lines().filter(|line| !line.starts_with("# "));
+        lines.map(|line| line.trim_start_matches('#')).collect::<Vec<_>>().join("\n")
+    }
+
     #[test]
-    fn the_shipped_file_states_the_defaults() {
-        let mut settings = parse(include_str!("../../config/config.toml")).unwrap();
+    fn the_shipped_file_sets_nothing_and_states_the_defaults() {
+        let text = include_str!("../../config/config.toml");
+        assert_eq!(parse(text).unwrap(), Settings::default());
+
+        let (defaults, _) = text.split_once("# These have no default").unwrap();
+        let mut settings = parse(&uncommented(defaults)).unwrap();
+        assert!(settings.sizing.origin.starts_with("c.toml:"));
         settings.sizing.origin = Settings::default().sizing.origin;
         assert_eq!(settings, Settings::default());
     }
@@ -237,9 +254,8 @@ mod tests {
     #[test]
     fn the_shipped_files_examples_work_once_uncommented() {
         let text = include_str!("../../config/config.toml");
-        let (_, rules) = text.split_once("#[[gpu]]").unwrap();
-        let rules = format!("[[gpu]]{}", rules.replace("\n# ", "\n## ").replace("\n#", "\n"));
-        assert_eq!(parse(&rules).unwrap().rules.len(), 3);
+        let (_, examples) = text.split_once("# These have no default").unwrap();
+        assert_eq!(parse(&uncommented(&format!("# {examples}"))).unwrap().rules.len(), 3);
     }
 
     #[test]

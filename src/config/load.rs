@@ -54,12 +54,14 @@ impl Sources {
         let (host, main) = self.main_file(host);
         // A dangling link is no absent file: falling back to the defaults would change the counts.
         let expected = self.file.is_some() || host.stamp(main).is_some() || !is_absent(&host, main);
-        let folder = Self::drop_in_folder(main);
-        let names = host.list(&folder).map_err(|error| unreadable(&folder, &error))?;
-        let drop_ins =
-            names.iter().filter(|name| name.ends_with(".toml") && !name.starts_with('.'));
-        let main = expected.then(|| main.to_owned());
-        Ok(main.into_iter().chain(drop_ins.map(|name| folder.join(name))).collect())
+        let drop_ins = drop_in_entries(&host, main)?.into_iter().filter(|path| is_drop_in(path));
+        Ok(expected.then(|| main.to_owned()).into_iter().chain(drop_ins).collect())
+    }
+
+    /// What else stands in the drop-in folder.
+    pub fn passed_over(&self, host: &Host) -> Result<Vec<PathBuf>, ConfigError> {
+        let (host, main) = self.main_file(host);
+        Ok(drop_in_entries(&host, main)?.into_iter().filter(|path| !is_drop_in(path)).collect())
     }
 
     /// The caller's own `KUBECONFIG` also counts with settings that an agent left behind.
@@ -97,6 +99,17 @@ impl Sources {
         settings.adopt_links = self.adopt_links.unwrap_or(settings.adopt_links);
         Ok(settings)
     }
+}
+
+/// Without hidden ones, such as a ConfigMap's `..data`.
+fn drop_in_entries(host: &Host, main_file: &Path) -> Result<Vec<PathBuf>, ConfigError> {
+    let folder = Sources::drop_in_folder(main_file);
+    let names = host.list(&folder).map_err(|error| unreadable(&folder, &error))?;
+    Ok(names.iter().filter(|name| !name.starts_with('.')).map(|name| folder.join(name)).collect())
+}
+
+fn is_drop_in(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "toml")
 }
 
 fn is_absent(host: &Host, path: &Path) -> bool {

@@ -66,6 +66,7 @@ pub enum Code {
     PodsOverridden,
     ReadFailed,
     RenderGroup,
+    ResourceUnused,
     RuleUnmatched,
     ShareMemoryUnmet,
     SlicesNotPublished,

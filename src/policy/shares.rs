@@ -68,6 +68,7 @@ pub fn decide(settings: &Settings, inventory: &Inventory) -> Result<Decision, To
     shares.feeds_rocm = stock_counts(&shares, Vendor::Amd).next().is_some()
         || pending_stock(settings, &shares, Vendor::Amd).next().is_some();
     findings.extend(absences(&shares));
+    findings.extend(unused_resources(&shares));
     findings.extend(unmatched_rules(settings, inventory));
     Ok(Decision { shares, findings, hangs_on_nvml })
 }
@@ -200,6 +201,19 @@ fn absences(shares: &Shares) -> Vec<Finding> {
     findings
 }
 
+fn unused_resources(shares: &Shares) -> Option<Finding> {
+    let named = shares.present().filter(|allotment| allotment.chosen_resource.is_some());
+    let gpus = listed(named.filter(|it| it.advertise != Advertise::Builtin).map(|it| it.gpu.id));
+    (!gpus.is_empty()).then(|| {
+        Code::ResourceUnused.warning(
+            format!(
+                "`resource` has no effect on GPU {gpus}: only the built-in plugin takes a name"
+            ),
+            "add `advertise = \"builtin\"` to the rule, or take `resource` out",
+        )
+    })
+}
+
 fn unmatched_rules<'a>(
     settings: &'a Settings,
     inventory: &'a Inventory,
@@ -211,9 +225,11 @@ fn unmatched_rules<'a>(
             && pending.all(|device| matches(&rule.matcher, device.into()) == Some(false))
     });
     unmatched.map(|rule| {
+        let hint =
+            rule.matcher.model.as_ref().map_or("", |_| "; `model` must match the whole name");
         Code::RuleUnmatched.warning(
             format!("{}: this rule matches no GPU on this node", rule.origin),
-            "compare its `match` with `gpushare-agent status`; `model` must match the whole name",
+            format!("compare its `match` with `gpushare-agent status`{hint}"),
         )
     })
 }

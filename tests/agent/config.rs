@@ -19,6 +19,10 @@ fn a_bad_file_exits_78_with_file_line_and_fix_and_changes_nothing() {
         ("shares = 2\nshare_memory = '1GiB'", 2, "keep one of the two"),
         ("share_memory = 24", 1, "no unit"),
         ("advertise = stock", 1, "double quotes"),
+        ("share_memory = 24Gi", 1, "sizes in double quotes"),
+        ("monitor = True", 1, "in lower case"),
+        ("metrics_listen = 9465", 1, "\":9465\""),
+        ("[[gpu]]\nmatch = { index = 0 }", 2, "fix: use one of vendor, model, pci"),
         ("advertise = 'mps'", 1, "\"builtin\" or \"dra\""),
         ("placement = 'tight'", 1, "\"spread\" or \"pack\""),
         ("resource = 'amd.com/gpu'", 1, "belongs in a [[gpu]] rule"),
@@ -140,4 +144,27 @@ fn a_given_config_is_taken_as_typed_with_the_drop_ins_beside_it() {
     command.current_dir(elsewhere.root());
     let gpu = &Run::of(command).json()["gpus"][0];
     assert_eq!((&gpu["shares"], &gpu["advertise"]), (&json!(3), &json!("links")));
+}
+
+#[test]
+fn settings_that_have_no_effect_are_named() {
+    let host = Host::with(&[&radeon()]);
+    host.write(CONFIG, "[[gpu]]\nresource = 'example.com/gpu'");
+    host.ok("check").finds("resource-unused", &["warning", "builtin"]);
+    assert_eq!(host.ok("check --advertise builtin").json()["findings"], json!([]));
+
+    host.write("/etc/gpushare/config.d/count.conf", "shares = 9");
+    let text = Run::of(host.command("check")).stdout;
+    assert!(text.contains("skipped /etc/gpushare/config.d/count.conf"), "{text}");
+}
+
+#[test]
+fn status_tells_of_an_edit_that_no_agent_has_followed() {
+    let host = Host::with(&[&radeon()]);
+    host.write(CONFIG, "shares = 2");
+    host.ok("--once");
+    host.write(CONFIG, "shares = 3");
+    host.ok("status").finds("not-applied", &["differ from the configuration"]);
+    host.ok("--once");
+    assert!(!host.ok("status").stdout.contains("not-applied"));
 }

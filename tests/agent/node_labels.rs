@@ -104,6 +104,15 @@ fn clean_is_not_complete_until_the_node_has_lost_its_labels() {
 }
 
 #[test]
+fn a_forced_clean_finishes_without_the_server() {
+    let (host, server) = labelling_host();
+    host.ok("--once");
+    server.state().failing = Some(503);
+    host.ok("clean --force").finds("labels-not-set", &["warning", "kubectl"]);
+    assert!(!host.has("/run/gpushare") && !host.has("/var/lib/gpushare"));
+}
+
+#[test]
 fn doctor_compares_the_node_itself() {
     let (host, server) = labelling_host();
     let verdict = || host.ok("doctor").json()["checks"][6]["verdict"].clone();

@@ -39,8 +39,8 @@ pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
     findings.into_iter().for_each(|finding| snapshot.add(finding));
     if unknown.is_empty() {
         let nvidia = snapshot.shares.present_of(Vendor::Nvidia).next();
-        let more = nvidia.map_or("", |_| ", and the compute mode");
-        return Seen::Fine(format!("read who may open the nodes{more}"));
+        let more = nvidia.map_or("", |_| " and the compute mode");
+        return Seen::Fine(format!("looked at the nodes' permissions{more}"));
     }
     Seen::Unknown {
         why: format!("NVML did not tell the compute mode of GPU {}", listed(unknown)),

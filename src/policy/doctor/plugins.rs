@@ -47,7 +47,9 @@ pub(super) fn step(snapshot: &mut Snapshot, evidence: &Evidence) -> Seen {
     match snapshot.shares.present().find(|it| !it.advertise.is_own() && !is_served(it.gpu.vendor)) {
         _ if snapshot.has(Code::AgentNeeded) => Seen::Lacking("the agent is not running".into()),
         None => Seen::Fine(format!("running: {names}")),
-        Some(_) if snapshot.has(Code::NoPlugin) => Seen::Lacking("one is missing".into()),
+        Some(allotment) if snapshot.has(Code::NoPlugin) => {
+            Seen::Lacking(format!("none runs for GPU {}", allotment.gpu.id))
+        }
         Some(allotment) => Seen::Unknown {
             why: format!("no plugin that the agent knows serves GPU {}", allotment.gpu.id),
             fix: "deploy one of those in docs/plugins.md, or go by what the kubelet lists",

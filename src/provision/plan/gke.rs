@@ -35,7 +35,7 @@ impl Planner<'_> {
         if is_foreign && self.request.cleaning {
             self.plan.findings.push(Code::GkeConfigForeign.warning(
                 format!(
-                    "{FILE} keeps sharing that the ledger does not list ({})",
+                    "{FILE} is left with sharing ({}) that, by the ledger, is not the agent's",
                     sharing.describe()
                 ),
                 "if it is not GKE's own, take GPUSharingConfig out by hand and restart the plugin",
