@@ -101,6 +101,8 @@ spec:
           env:
             - {name: GPUSHARE_ROOT, value: /host}
             - {name: GPUSHARE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            # A heap for each thread would keep 2 MiB more on a large node.
+            - {name: MALLOC_ARENA_MAX, value: "1"}
           securityContext:
             readOnlyRootFilesystem: true
             # The kernel hides AMD GPUs from a container that may not open them, and NVML opens NVIDIA's.

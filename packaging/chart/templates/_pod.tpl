@@ -45,6 +45,8 @@ securityContext:
 env:
   - {name: GPUSHARE_ROOT, value: /host}
   - {name: GPUSHARE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  # A heap for each thread would keep 2 MiB more on a large node.
+  - {name: MALLOC_ARENA_MAX, value: "1"}
   {{- with .env }}{{ toYaml . | nindent 2 }}{{ end }}
 securityContext:
   readOnlyRootFilesystem: true
