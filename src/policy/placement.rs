@@ -1,10 +1,10 @@
 //! Which free shares a container should get.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use crate::model::text::size;
-use crate::model::{Allotment, GpuId, Offer, Placement};
+use crate::model::{Allotment, GpuId, Listed, Offer, Placement};
 
 /// One GPU, as one request finds it.
 struct Candidate<'a> {
@@ -48,29 +48,31 @@ pub fn prefer(
     for allotment in offer.allotments.values().filter(|it| it.trouble().is_none()) {
         gpus.insert(allotment.gpu.id, Candidate { allotment, listed: 0, free: vec![], chosen: 0 });
     }
-    for share in devices.values().filter_map(|device| device.share) {
-        gpus.entry(share.gpu).and_modify(|gpu| gpu.listed += 1);
-    }
     let mut chosen = required.to_vec();
     for id in required {
         let device = devices.get(id).ok_or_else(|| format!("{resource} has no device {id:.80}"))?;
         device.share.and_then(|it| gpus.get_mut(&it.gpu)).into_iter().for_each(|it| it.chosen += 1);
     }
     // The kubelet's list may lag behind ours, so an id that has just gone is passed over.
-    let offered = available.iter().filter_map(|id| Some((id, devices.get(id)?)));
-    for (id, device) in offered.filter(|(id, _)| !required.contains(id)) {
-        match device.share {
-            Some(share) => drop(
-                gpus.entry(share.gpu)
-                    .and_modify(|gpu| gpu.free.push((device.is_retiring, share.index, id))),
-            ),
-            None => chosen.extend((chosen.len() < count).then(|| id.clone())),
+    let available: HashSet<_> = available.iter().collect();
+    let is_free = |(id, _): &&(&String, &Listed)| available.contains(id) && !required.contains(id);
+    let gpu_of = |(_, device): &(&String, &Listed)| device.share.map(|share| share.gpu);
+    for run in Vec::from_iter(devices).chunk_by(|a, b| gpu_of(a) == gpu_of(b)) {
+        let free = run.iter().filter(is_free);
+        let Some(gpu) = run.first().and_then(gpu_of) else {
+            let needed = count.saturating_sub(chosen.len());
+            chosen.extend(free.take(needed).map(|(id, _)| String::clone(id)));
+            continue;
+        };
+        if let Some(gpu) = gpus.get_mut(&gpu) {
+            gpu.listed += run.len();
+            gpu.free
+                .extend(free.filter_map(|(id, it)| Some((it.is_retiring, it.share?.index, *id))));
         }
     }
     let mut gpus: Vec<_> = gpus.into_values().filter(|gpu| gpu.listed > 0).collect();
     for gpu in &mut gpus {
-        gpu.free.sort_unstable_by(|a, b| b.cmp(a));
-        gpu.free.dedup();
+        gpu.free.sort_unstable_by_key(|&(is_retiring, index, _)| Reverse((is_retiring, index)));
     }
 
     if count > 1 && gpus.iter().any(|gpu| gpu.allotment.share_bytes.is_some()) {
