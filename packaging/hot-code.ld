@@ -540,6 +540,7 @@ SECTIONS { .text.hot : { *(
 .text*._ZN14gpushare_agent6policy5stock4Node13*
 .text*._ZN14gpushare_agent6policy5stock4Node8*
 .text*._ZN14gpushare_agent6policy7witness7Witness8*
+.text*._ZN14gpushare_agent6policy9*
 .text*._ZN14gpushare_agent6report4text1*
 .text*._ZN14gpushare_agent6report4text8h*
 .text*._ZN14gpushare_agent7cluster6Access3*
@@ -884,6 +885,7 @@ SECTIONS { .text.hot : { *(
 .text*._ZN4core3ptr270drop_in_place$LT$$*
 .text*._ZN4core3ptr278*
 .text*._ZN4core3ptr280drop_in_place$LT$g*
+.text*._ZN4core3ptr291drop_in_place$LT$c*
 .text*._ZN4core3ptr299*
 .text*._ZN4core3ptr303d*
 .text*._ZN4core3ptr305*
@@ -1207,8 +1209,7 @@ SECTIONS { .text.hot : { *(
 .text*._ZN4core4hash6*
 .text*._ZN4core4iter5*
 .text*._ZN4core4iter6traits1*
-.text*._ZN4core4iter6traits8iterator8Iterator10a*
-.text*._ZN4core4iter6traits8iterator8Iterator10min_by_key3key28_$u7b$$u7b$closure$u7d$$u7d$17h*
+.text*._ZN4core4iter6traits8iterator8Iterator1*
 .text*._ZN4core4iter6traits8iterator8Iterator3*
 .text*._ZN4core4iter6traits8iterator8Iterator4find5*
 .text*._ZN4core4iter6traits8iterator8Iterator4fold17h*
@@ -1440,9 +1441,7 @@ SECTIONS { .text.hot : { *(
 .text*._ZN5tokio4sync5watch15Sender$LT$T$GT$12*
 .text*._ZN5tokio4sync5watch17*
 .text*._ZN5tokio4sync5watch7*
-.text*._ZN5tokio4sync6notify18*
-.text*._ZN5tokio4sync6notify6*
-.text*._ZN5tokio4sync6notify8*
+.text*._ZN5tokio4sync6*
 .text*._ZN5tokio4sync7oneshot14Inner$LT$T$GT$8complete17h*
 .text*._ZN5tokio4sync7oneshot15Sender$LT$T$GT$4send17h*
 .text*._ZN5tokio4sync7oneshot15Sender$LT$T$GT$9*
