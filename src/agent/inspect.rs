@@ -81,7 +81,10 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
         Some(settings) if !sources.are_given() => {
             let mut findings = std::mem::take(&mut memory.findings);
             if Lock::is_taken(host) == Some(false) {
-                findings.extend(own.ok().and_then(|own| unused_configuration(&own, &settings)));
+                findings.extend(match own {
+                    Ok(own) => unused_configuration(&own, &settings),
+                    Err(error) => Some(Finding { level: Level::Warning, ..error.finding() }),
+                });
             }
             (settings, findings)
         }

@@ -209,19 +209,25 @@ impl Field<'_> {
 
     fn unknown(&self, scope: &Scope) -> ConfigError {
         let key: String = self.key.chars().take(64).collect();
-        let fix = match [TOP, RULE, MATCH].iter().find(|home| home.keys.contains(&self.key)) {
-            Some(home) => format!("it belongs {}", home.place),
+        let (problem, fix) = match [TOP, RULE, MATCH]
+            .iter()
+            .find(|home| home.keys.contains(&self.key))
+        {
+            Some(home) => ("misplaced", format!("it belongs {}", home.place)),
             None => {
                 let distance = |known: &&&str| strsim::osa_distance(&key.to_lowercase(), known);
                 let nearest = scope.keys.iter().min_by_key(distance);
                 let keys = scope.keys.join(", ");
-                match nearest.filter(|known| distance(known) * 2 < known.len().max(key.len())) {
+                let fix = match nearest
+                    .filter(|known| distance(known) * 2 < known.len().max(key.len()))
+                {
                     Some(nearest) => format!("did you mean `{nearest}`? The keys here are {keys}"),
                     None => format!("use one of {keys}"),
-                }
+                };
+                ("unknown", fix)
             }
         };
-        Invalid::new(format!("unknown key `{key}`"), fix).at(&self.origin)
+        Invalid::new(format!("{problem} key `{key}`"), fix).at(&self.origin)
     }
 }
 

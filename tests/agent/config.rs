@@ -167,4 +167,8 @@ fn status_tells_of_an_edit_that_no_agent_has_followed() {
     host.ok("status").finds("not-applied", &["differ from the configuration"]);
     host.ok("--once");
     assert!(!host.ok("status").stdout.contains("not-applied"));
+    host.write(CONFIG, "shars = 3");
+    for command in ["status", "doctor"] {
+        host.ok(command).finds("bad-config", &["warning", "config.toml:1"]);
+    }
 }
