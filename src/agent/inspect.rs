@@ -7,7 +7,7 @@ use super::lock::Lock;
 use super::memory::Memory;
 use super::parcel::{self, Delivery};
 use super::survey::{Survey, decide, look, survey};
-use crate::config::{Settings, Sources};
+use crate::config::{ConfigError, Settings, Sources};
 use crate::discover::nvml;
 use crate::dra;
 use crate::host::Host;
@@ -81,10 +81,7 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
         Some(settings) if !sources.are_given() => {
             let mut findings = std::mem::take(&mut memory.findings);
             if Lock::is_taken(host) == Some(false) {
-                findings.extend(match own {
-                    Ok(own) => unused_configuration(&own, &settings),
-                    Err(error) => Some(Finding { level: Level::Warning, ..error.finding() }),
-                });
+                findings.extend(unused_configuration(own, &settings));
             }
             (settings, findings)
         }
@@ -108,7 +105,11 @@ async fn read(host: &Host, sources: &Sources, mut memory: Memory) -> Result<Surv
 }
 
 /// Without a running agent, nothing follows an edit.
-fn unused_configuration(configured: &Settings, last: &Settings) -> Option<Finding> {
+fn unused_configuration(loaded: Result<Settings, ConfigError>, last: &Settings) -> Option<Finding> {
+    let configured = match loaded {
+        Ok(configured) => configured,
+        Err(error) => return Some(Finding { level: Level::Warning, ..error.finding() }),
+    };
     let is_like = |other: &Settings| {
         (configured.sizing.count, configured.advertise, &configured.rules)
             == (other.sizing.count, other.advertise, &other.rules)

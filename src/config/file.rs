@@ -18,6 +18,20 @@ struct Scope {
     keys: &'static [&'static str],
 }
 
+impl Scope {
+    /// What to write in place of a key that is known nowhere.
+    fn suggestion(&self, key: &str) -> String {
+        let lowered = key.to_lowercase();
+        let distance = |known: &&&str| strsim::osa_distance(&lowered, known);
+        let is_close = |known: &&&str| distance(known) * 2 < known.len().max(key.len());
+        let keys = self.keys.join(", ");
+        match self.keys.iter().min_by_key(distance).filter(is_close) {
+            Some(nearest) => format!("did you mean `{nearest}`? The keys here are {keys}"),
+            None => format!("use one of {keys}"),
+        }
+    }
+}
+
 const TOP: Scope = Scope {
     place: "at the top of the file, above the first [[gpu]]",
     keys: &[
@@ -209,25 +223,13 @@ impl Field<'_> {
 
     fn unknown(&self, scope: &Scope) -> ConfigError {
         let key: String = self.key.chars().take(64).collect();
-        let (problem, fix) = match [TOP, RULE, MATCH]
-            .iter()
-            .find(|home| home.keys.contains(&self.key))
-        {
-            Some(home) => ("misplaced", format!("it belongs {}", home.place)),
-            None => {
-                let distance = |known: &&&str| strsim::osa_distance(&key.to_lowercase(), known);
-                let nearest = scope.keys.iter().min_by_key(distance);
-                let keys = scope.keys.join(", ");
-                let fix = match nearest
-                    .filter(|known| distance(known) * 2 < known.len().max(key.len()))
-                {
-                    Some(nearest) => format!("did you mean `{nearest}`? The keys here are {keys}"),
-                    None => format!("use one of {keys}"),
-                };
-                ("unknown", fix)
+        let invalid = match [TOP, RULE, MATCH].iter().find(|home| home.keys.contains(&self.key)) {
+            Some(home) => {
+                Invalid::new(format!("misplaced key `{key}`"), format!("it belongs {}", home.place))
             }
+            None => Invalid::new(format!("unknown key `{key}`"), scope.suggestion(&key)),
         };
-        Invalid::new(format!("{problem} key `{key}`"), fix).at(&self.origin)
+        invalid.at(&self.origin)
     }
 }
 

@@ -57,6 +57,7 @@ pub fn prefer(
     let available: HashSet<_> = available.iter().collect();
     let is_free = |(id, _): &&(&String, &Listed)| available.contains(id) && !required.contains(id);
     let gpu_of = |(_, device): &(&String, &Listed)| device.share.map(|share| share.gpu);
+    // A GPU's devices stand together, so it is looked up once and not for each of its shares.
     for run in Vec::from_iter(devices).chunk_by(|a, b| gpu_of(a) == gpu_of(b)) {
         let free = run.iter().filter(is_free);
         let Some(gpu) = run.first().and_then(gpu_of) else {
