@@ -6,6 +6,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::hosts::{Card, Host};
+use crate::load;
 use crate::measure::{AGENT, Running, SOCKETS, agent, median, quiet, row};
 use crate::peers::DeviceManager;
 
@@ -54,8 +55,16 @@ pub fn rows() {
             (0..contenders.len()).map(|index| median(rounds.iter().map(|round| round[index])));
         compare(&format!("Start to first device list, {shares} shares"), &contenders, times, "ms");
     }
-    let sizes = contenders.iter().map(|contender| contender.run(16, true).1);
-    compare("Resident after that list, 16 shares", &contenders, sizes, "MiB");
+    let size = |contender: &Contender| match contender.peer {
+        Some(_) => contender.run(16, true).1,
+        None => load::resident_with_every_feature(),
+    };
+    compare(
+        "Resident when idle, with every feature on",
+        &contenders,
+        contenders.iter().map(size),
+        "MiB",
+    );
 }
 
 /// Prints a row that compares the agent with its peers. The agent's figure is that of its worse

@@ -1,13 +1,18 @@
 //! Measures the daemon when idle, on a large node, and after many events.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
+use serde_json::json;
+
 use crate::hosts::{Card, Host};
 use crate::measure::{AGENT, Running, SOCKETS, agent, median, milliseconds, row, wait_for};
-use crate::peers::{ApiServer, DeviceManager, Kubelet};
+use crate::peers::nri::Nri;
+use crate::peers::{ApiServer, DeviceManager, Driver, Kubelet};
 
 const AMD: &str = "gpushare.io/amd";
 
@@ -66,31 +71,33 @@ pub fn idle() {
     row("Stripped binary", format!("{size:.1} MB"), String::new());
 }
 
-pub fn growth() {
-    let measure = |shares: u32| {
-        let round = |_| {
-            let host = host_with(&Card::eight_mi300x(8));
-            let mut once = agent(&host, &format!("--once --shares {shares}"));
-            let time = milliseconds(|| assert!(once.status().unwrap().success()));
-            agent(&host, "clean").status().unwrap();
-            let daemon = Running::start(agent(&host, &format!("--shares {shares}")));
-            wait_for(|| host.has("/run/cdi/gpushare.json"));
-            sleep(Duration::from_secs(1));
-            [time, daemon.mebibytes("VmHWM")]
-        };
-        let rounds: Vec<_> = (0..3).map(round).collect();
-        [0, 1].map(|index| median(rounds.iter().map(|round| round[index])))
-    };
-    let ([small_time, small_size], [time, size]) = (measure(10), measure(100));
-    row(
-        "63 MI300X partitions, 100 shares each: `--once`, and peak memory",
-        format!("{time:.0} ms, {size:.1} MiB"),
-        format!(
-            "With 10 each: {small_time:.0} ms, {small_size:.1} MiB; so {:.1} and {:.1} times",
-            time / small_time,
-            size / small_size
-        ),
+/// Returns the resident MiB of an idle agent with all its features on, once each has been used.
+pub fn resident_with_every_feature() -> f64 {
+    let host = host_with(&[radeon(), Card::radeon("0000:0c:00.0", 1), Card::t4("0000:00:04.0", 0)]);
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let config = format!(
+        "shares = 16\nenforce = 'kill'\nmonitor = true\nnode_labels = true\nwatch_node = true\n\
+         node_name = '{}'\nmetrics_listen = '{address}'\n\
+         [[gpu]]\nmatch = {{ pci = '0000:0b:00.0' }}\nadvertise = 'builtin'\n\
+         [[gpu]]\nmatch = {{ pci = '0000:0c:00.0' }}\nadvertise = 'dra'",
+        ApiServer::NODE
     );
+    host.write("/etc/gpushare/config.toml", config);
+    host.directory("/var/lib/kubelet/plugins_registry");
+    let (manager, nri) = (DeviceManager::start(host.path(SOCKETS)), Nri::listen(&host));
+    let (_kubelet, server) = (Kubelet::start(&host), ApiServer::start(&host));
+    let agent = Running::start(agent(&host, ""));
+    let _plugin = nri.accept();
+    wait_for(|| manager.healthy(AMD).len() == 16 && server.state().watches > 0);
+    manager.admit(AMD, 1).unwrap();
+    server.allocate("job", "0000-0c-00-0", json!({}));
+    assert!(Driver::connect(&host, "/var/lib/kubelet").prepare(["job"])[0].is_ok());
+    let (mut scrape, mut metrics) = (TcpStream::connect(address).unwrap(), String::new());
+    scrape.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    scrape.read_to_string(&mut metrics).unwrap();
+    assert!(metrics.contains("gpushare_shares_wanted"));
+    sleep(Duration::from_secs(12));
+    agent.mebibytes("VmRSS")
 }
 
 pub fn placement() {

@@ -16,6 +16,7 @@ mod peers;
 
 mod first_list;
 mod fleet;
+mod large;
 mod links;
 mod load;
 mod measure;
@@ -26,12 +27,14 @@ fn main() {
     let only =
         std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
     println!("| What | Agent | Beside it |\n| --- | --- | --- |");
-    let parts: [(&str, fn()); 9] = [
+    let parts: [(&str, fn()); 11] = [
         ("links", links::rows),
         ("first-list", first_list::rows),
         ("idle", load::idle),
         ("placement", load::placement),
-        ("growth", load::growth),
+        ("large-once", large::once),
+        ("large-calls", large::calls),
+        ("large-resync", large::idle),
         ("endurance", load::endurance),
         ("samples", usage::samples),
         ("nri", usage::nri),

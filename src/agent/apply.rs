@@ -10,10 +10,10 @@ use super::plan::Plan;
 use super::plugin_reload::{Signalling, reload_plugins};
 use super::state::KNOWN_FILE;
 use crate::device_plugin::{Allocator, DeviceLists, Provisioned};
-use crate::host;
 use crate::model::{Advertise, ChangeSummary, DeviceNode, Output};
 use crate::provision::{self, write_failed};
 use crate::stock;
+use crate::{dra, host};
 
 /// How a reconcile has ended.
 #[derive(Debug, Default)]
@@ -76,9 +76,9 @@ impl Agent {
         findings.into_iter().for_each(|finding| self.snapshot.add(finding));
         let has_specs =
             [Output::CdiSpec, Output::ClaimsSpec].iter().all(|spec| !applied.failed.contains(spec));
-        self.cdi_gpus = if has_specs { plan.outputs.cdi_gpus } else { BTreeSet::new() };
+        self.cdi_gpus = if has_specs { plan.outputs.cdi_gpus.clone() } else { BTreeSet::new() };
         self.claims_failure = claims_failure.as_ref().map(ToString::to_string);
-        self.last_reply = observation.kubelet.reply;
+        (self.inventory, self.last_reply) = (observation.scan.inventory, observation.kubelet.reply);
         self.state.provisioned(self.provisioned(&lists));
 
         let awaits_kubelet = !is_cleaning
@@ -97,6 +97,22 @@ impl Agent {
             is_degraded: observation.is_degraded
                 || lists.resources.values().any(|resource| resource.is_contested),
         }
+    }
+
+    /// Saves the claims and updates their CDI spec, with no look at the rest of the host. Returns
+    /// `None` if that is not enough or has failed, which a reconcile must then mend or report.
+    pub fn apply_claims(&self) -> Option<ChangeSummary> {
+        let claims = self.state.read(|boot| boot.claims.clone());
+        let needs = dra::needs(Some(&claims), &self.inventory, None);
+        if self.claims_failure.is_some()
+            || self.cdi_gpus.is_empty()
+            || !needs.gpus.is_subset(&self.cdi_gpus)
+        {
+            return None;
+        }
+        self.state.save_claims_and_copy().then_some(())?;
+        let change = provision::update_claims_spec(&self.host, &needs.cdi_devices?).ok()?;
+        Some(ChangeSummary::of(change.as_ref().as_slice(), BTreeSet::new()))
     }
 
     fn provisioned(&self, lists: &DeviceLists) -> Provisioned {

@@ -16,7 +16,7 @@ use super::{CommandResult, Refusal};
 use crate::cluster::Client;
 use crate::config::{Settings, Sources};
 use crate::dra::Claims;
-use crate::host::{self, Host};
+use crate::host::{self, Host, TreeCache};
 use crate::model::{Code, Finding, Level, Runtime};
 use crate::provision::{remove_ledger_and_directories, write_failed};
 use crate::{discover, kubelet, stock};
@@ -118,7 +118,8 @@ async fn want_nothing(host: &Host, sources: &Sources, state: &State) -> (Observa
         Scan { inventory: discover::last_inventory(host, &cache), cache }
     });
     let kubelet = kubelet::observe(host, settings.kubelet_root.as_deref(), &settings.node()).await;
-    let observation = observe(host, state, scan, kubelet, Runtime::default());
+    let observation =
+        observe(host, state, scan, kubelet, Runtime::default(), &mut TreeCache::default());
     let mut desired = decide_nothing(state, settings, &observation);
     if let Err(error) = loaded {
         let message = format!(

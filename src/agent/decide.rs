@@ -168,7 +168,7 @@ fn keep_current_shares(
 fn trace(state: &State, observation: &Observation, is_complete: bool) -> (Tracer, Allocations) {
     let holdings = state.read(|boot| boot.tracker.holdings());
     let listing = observation.kubelet.reply.listing();
-    let allocatable = listing.and_then(|listing| listing.offered.as_ref());
+    let allocatable = listing.and_then(|listing| listing.offered.as_deref());
     let held = holdings.iter().filter_map(|(holding, _)| holding.device.of_plugin());
     let dev_names = observation.actual.dev_names(&observation.names.link_names);
     let ids = held.chain(allocatable.into_iter().flatten());

@@ -25,7 +25,7 @@ pub struct GrpcServers {
     plugin_findings: Vec<Finding>,
     dra_findings: Vec<Finding>,
     log: Throttle,
-    /// Recorded claims. They are answered once a reconcile has saved them and the CDI specs.
+    /// Recorded claims. They are answered once they and the CDI specs are saved.
     prepared: Vec<Prepared>,
     unprepared: Vec<dra::ReplySender<()>>,
 }
@@ -56,8 +56,9 @@ pub enum Event {
 /// What the event loop must do about an event.
 pub enum Action {
     Nothing,
-    Reconcile,
     CheckSlices,
+    ApplyClaims,
+    Reconcile,
 }
 
 impl GrpcServers {
@@ -110,7 +111,7 @@ impl GrpcServers {
         }
     }
 
-    /// Returns an already queued event, so that one reconcile serves all waiting calls.
+    /// Returns an already queued event, so that one write serves all waiting calls.
     pub fn try_next(&mut self) -> Option<Event> {
         let plugin = self.plugin_events.receiver.try_recv().map(Event::Plugin);
         plugin.or_else(|_| self.dra_events.receiver.try_recv().map(Event::Dra)).ok()
@@ -130,7 +131,10 @@ impl GrpcServers {
             Event::Dra(dra::Event::Findings(findings)) => self.dra_findings = findings,
             Event::Dra(dra::Event::Prepare { uid, allocated, reply }) => {
                 match state.prepare(&uid, allocated) {
-                    Ok(claim) => self.prepared.push(Prepared { uid, claim, reply }),
+                    Ok(claim) => {
+                        self.prepared.push(Prepared { uid, claim, reply });
+                        return Action::ApplyClaims;
+                    }
                     // Sending fails only if the kubelet has given up on the call.
                     Err(error) => drop(reply.send(Err(error))),
                 }
@@ -138,6 +142,7 @@ impl GrpcServers {
             Event::Dra(dra::Event::Unprepare { uid, reply }) => {
                 state.unprepare(&uid);
                 self.unprepared.push(reply);
+                return Action::ApplyClaims;
             }
         }
         Action::Reconcile
@@ -149,7 +154,7 @@ impl GrpcServers {
         }
     }
 
-    /// Responds to the waiting DRA calls after a reconcile. Cancelled calls are skipped.
+    /// Responds to the waiting DRA calls, once the claims are applied. Cancelled calls are skipped.
     pub fn respond(&mut self, agent: &Agent) {
         for Prepared { uid, claim, reply } in self.prepared.drain(..) {
             reply.send(agent.check_prepared(&uid, &claim).map(|()| claim)).ok();

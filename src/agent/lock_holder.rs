@@ -8,7 +8,7 @@ use super::state::State;
 use crate::device_plugin::Allocator;
 use crate::dra::{Claim, PrepareError};
 use crate::host::Host;
-use crate::model::{Finding, GpuId, KubeletObservation, KubeletReply, Snapshot};
+use crate::model::{Finding, GpuId, Inventory, KubeletObservation, KubeletReply, Snapshot};
 
 /// Only it may change the host.
 pub struct Agent {
@@ -17,6 +17,7 @@ pub struct Agent {
     pub lock: Lock,
     /// The node as the last reconcile left it.
     pub snapshot: Snapshot,
+    pub inventory: Inventory,
     pub last_reply: KubeletReply,
     /// The GPUs that the CDI specs really give out.
     pub cdi_gpus: BTreeSet<GpuId>,
@@ -26,8 +27,17 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(host: &Host, state: State, lock: Lock) -> Self {
-        let (snapshot, last_reply, cdi_gpus, claims_failure) = Default::default();
-        Self { host: host.clone(), state, lock, snapshot, last_reply, cdi_gpus, claims_failure }
+        let (snapshot, inventory, last_reply, cdi_gpus, claims_failure) = Default::default();
+        Self {
+            host: host.clone(),
+            state,
+            lock,
+            snapshot,
+            inventory,
+            last_reply,
+            cdi_gpus,
+            claims_failure,
+        }
     }
 
     /// Takes the lock anew if another program has deleted its file.
@@ -54,7 +64,7 @@ impl Agent {
             || self.state.would_learn_from(observation)
     }
 
-    /// Checks that the last reconcile has saved the claim, and made its CDI devices.
+    /// Checks that the claim is saved, and that its CDI devices are made.
     pub fn check_prepared(&self, uid: &str, claim: &Claim) -> Result<(), PrepareError> {
         let unsaved = self.claims_failure.as_ref().filter(|_| !self.state.is_saved(uid, claim));
         if let Some(failure) = unsaved {

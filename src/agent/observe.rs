@@ -8,7 +8,7 @@ use super::state::{BOOT_FILE, KNOWN_FILE, State};
 use crate::config::Settings;
 use crate::discover::{self, DiscoveryCache, Options, nvml};
 use crate::dra::{self, Claims};
-use crate::host::{self, Host};
+use crate::host::{self, Host, TreeCache};
 use crate::model::{
     Code, FaultEvent, Finding, Inventory, KubeletObservation, KubeletReply, Plugins, Runtime,
 };
@@ -89,6 +89,7 @@ pub fn observe(
     scan: Scan,
     kubelet: KubeletObservation,
     runtime: Runtime,
+    trees: &mut TreeCache,
 ) -> Observation {
     let Scan { inventory, cache } = &scan;
     let (on_gke, names, boot_ledger) =
@@ -116,8 +117,8 @@ pub fn observe(
     Observation {
         findings: storage_findings.chain(kubelet::kubelet_finding(&kubelet.reply)).collect(),
         sharing_findings: sharing_findings.into_iter().flatten().collect(),
-        actual: ActualOutputs::read(host, inventory, sockets),
-        inputs: stock::Inputs::read(host),
+        actual: ActualOutputs::read(host, inventory, sockets, trees),
+        inputs: stock::Inputs::read(host, trees),
         is_foreign_file_new: state.is_gke_config_new(&ledger),
         scan,
         kubelet,

@@ -47,7 +47,7 @@ pub fn reload_plugins(
     mut plugins: Plugins,
     signalling: Signalling,
 ) -> Reloaded {
-    let written: BTreeSet<_> = applied.made.iter().flat_map(stock::outdated_by).collect();
+    let written: BTreeSet<_> = applied.made.iter().copied().flat_map(stock::outdated_by).collect();
     if !written.is_empty() {
         // A plugin may have started, and read the old input, since the reconcile began.
         plugins = find_plugins(host);
@@ -62,7 +62,7 @@ pub fn reload_plugins(
             continue;
         };
         let was_unsettled = reloads.unsettled.remove(plugin.key);
-        let elsewhere = applied.made.iter().filter(|change| Some(change.output) != output);
+        let elsewhere = applied.made.iter().copied().filter(|change| Some(change.output) != output);
         let input = InputState {
             fingerprint,
             written: was_unsettled || written.contains(plugin),

@@ -14,7 +14,7 @@ use crate::cluster::Client;
 use crate::config::{ConfigError, Settings, Sources};
 use crate::discover::nvml;
 use crate::doctor::{compare_advertised, not_applied};
-use crate::host::Host;
+use crate::host::{Host, TreeCache};
 use crate::model::text::listed;
 use crate::model::{Advertise, Change, Code, Finding, Level, Snapshot};
 use crate::policy::{agent_needed, rules_not_judged};
@@ -130,7 +130,7 @@ async fn dry_run(
     }
     let kubelet = kubelet::observe(host, kubelet_root.as_deref(), &settings.node()).await;
     let runtime = RuntimeQuery::new().observe(host, &settings).await;
-    let observation = observe(host, state, gpus, kubelet, runtime);
+    let observation = observe(host, state, gpus, kubelet, runtime, &mut TreeCache::default());
     let desired = decide(state, &settings, &observation, None)?;
     let plan = plan(&observation, &desired);
     let mut snapshot = plan.report(desired.snapshot);

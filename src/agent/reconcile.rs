@@ -67,7 +67,7 @@ impl EventLoop<'_> {
         self.nvml.consider(probe);
         let runtime = self.runtime.observe(&host, settings).await;
         let kubelet = self.kubelet.observe(settings, self.is_daemon()).await;
-        Ok(observe(&host, &state, scan, kubelet, runtime))
+        Ok(observe(&host, &state, scan, kubelet, runtime, &mut self.trees))
     }
 
     /// The kubelet's first device list does not wait for the plan. Only the daemon offers devices

@@ -7,7 +7,6 @@ use super::refusal::{Refusal, Scattered};
 use crate::model::text::listed;
 use crate::model::{ContainerEdits, GpuFiles, Libraries, ShareId, SharedGpu, cdi};
 use crate::policy::GpuRequest;
-use crate::policy::life_cycle::Phase;
 
 /// Returns the response to Allocate. In `lists`, the last holders of `ids` must have released them.
 pub fn allocate(
@@ -22,7 +21,7 @@ pub fn allocate(
         if let Some(cause) = lists.unhealthy_reason(device) {
             return Err(Refusal::Unhealthy { id: id.clone(), cause });
         }
-        if device.phase != Phase::Offered {
+        if device.phase.is_retiring() {
             return Err(Refusal::Retiring(id.clone()));
         }
         shares.extend(device.share);

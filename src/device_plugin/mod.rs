@@ -9,6 +9,7 @@ mod registration;
 mod scatter;
 mod service;
 mod sockets;
+mod unchanged;
 mod update;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ pub use placement::{ContainerRequest, prefer};
 pub use refusal::Refusal;
 pub use scatter::findings as scatter_findings;
 pub use sockets::existing_sockets;
+pub use unchanged::{stand_with_holders, stand_with_inputs};
 pub use update::{ListInputs, refused, update};
 
 use crate::host::Host;

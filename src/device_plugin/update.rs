@@ -1,6 +1,7 @@
 //! Computes the built-in plugin's next device lists, with the phase of each share.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::lists::{DeviceLists, ListedShare, NODE_STATUS_DELAY, Resource, Scatter};
@@ -29,7 +30,7 @@ pub struct ListInputs {
     /// When the kubelet was observed, unless its response is outstanding.
     pub observed_at: Option<Duration>,
     /// The devices that the kubelet had as healthy then.
-    pub allocatable: BTreeSet<DeviceName>,
+    pub allocatable: Arc<BTreeSet<DeviceName>>,
 }
 
 /// Each device's share and facts, by resource and id.

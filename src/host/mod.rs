@@ -5,6 +5,7 @@
 mod error;
 mod nodes;
 mod read;
+mod tree;
 mod write;
 
 use std::ffi::OsString;
@@ -16,7 +17,8 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
 pub use error::{Context, Error, Result};
-pub use read::{FileStamp, open_with_flags, read_limited};
+pub use read::{FileStamp, MAX_FILE_BYTES, open_with_flags, read_limited};
+pub use tree::TreeCache;
 pub use write::{Durability, TEMP_NAME};
 
 /// A directory of this name, and all below it, is the agent's own.

@@ -8,13 +8,12 @@ use std::time::SystemTime;
 
 use rustix::fs::{FsWord, OFlags, PROC_SUPER_MAGIC, StatVfsMountFlags, statfs, statvfs};
 use serde::{Deserialize, Serialize};
-use walkdir::WalkDir;
 
 use super::nodes::can_make_nodes;
 use super::{Context, Error, Host, Result};
-use crate::model::{Entry, Tree};
+use crate::model::Entry;
 
-const MAX_FILE_BYTES: u64 = 16 << 20;
+pub const MAX_FILE_BYTES: u64 = 16 << 20;
 const SYSFS_MAGIC: FsWord = 0x6265_6572;
 
 /// The identity of a directory entry, which changes when the entry is created again.
@@ -51,12 +50,20 @@ impl Host {
         Ok(names)
     }
 
-    /// The symlinks in a directory, with their targets.
-    pub fn links(&self, directory: impl AsRef<Path>) -> Result<Vec<(PathBuf, PathBuf)>> {
+    /// The names of the symlinks in a directory, with their targets.
+    pub fn links(&self, directory: impl AsRef<Path>) -> Result<Vec<(String, PathBuf)>> {
         let (place, names) = (self.locate(&directory)?, self.list(&directory)?);
-        let link =
-            |name| Some((directory.as_ref().join(name), fs::read_link(place.join(name)).ok()?));
-        Ok(names.iter().filter_map(link).collect())
+        let link = |name| fs::read_link(place.join(&name)).ok().map(|target| (name, target));
+        Ok(names.into_iter().filter_map(link).collect())
+    }
+
+    /// The directories among the first `limit` entries of a directory. If that cannot be listed,
+    /// there are none.
+    pub fn subdirectories(&self, path: &Path, limit: usize) -> Vec<PathBuf> {
+        let entries = self.locate(path).into_iter().flat_map(fs::read_dir).flatten();
+        let is_directory = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+        let directories = entries.take(limit).flatten().filter(is_directory);
+        directories.map(|entry| path.join(entry.file_name())).collect()
     }
 
     pub fn exists(&self, path: impl AsRef<Path>) -> bool {
@@ -127,25 +134,6 @@ impl Host {
             Some(Entry::File(content)) => Ok(Some(content)),
             Some(_) => Err(Error::in_the_way(path.as_ref(), "something else", "a plain file")),
         }
-    }
-
-    /// Reads one of the agent's own directories recursively, without crossing symlinks or mounts.
-    pub fn tree(&self, top: impl AsRef<Path>) -> Result<Tree> {
-        let top = top.as_ref();
-        let Some(entry) = self.entry(top)? else { return Ok(Tree::new()) };
-        if entry != Entry::Directory {
-            return Err(Error::in_the_way(top, "a symlink or a file", "its own directory"));
-        }
-        let place = self.place(top)?;
-        let mut tree = Tree::new();
-        for found in WalkDir::new(&place).same_file_system(true) {
-            let Some(found) = found.unless_absent("list", top)? else { continue };
-            let below = found.path().strip_prefix(&place).into_iter().flatten();
-            let path: PathBuf = top.iter().chain(below).collect();
-            let entry = entry_at(found.path(), found.file_type()).unless_absent("read", &path)?;
-            tree.extend(entry.map(|entry| (path, entry)));
-        }
-        Ok(tree)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
@@ -101,7 +102,7 @@ async fn query(connection: Connection, root: &Path, node: &str) -> io::Result<Li
         // The kubelet ends a static pod's name with the Node's.
         has_api_pods: pods.iter().any(|pod| !pod.name.ends_with(&format!("-{node}"))),
         // The pods are of use even if the other request has failed.
-        offered: allocatable.ok().map(|response| names(&response.devices).collect()),
+        offered: allocatable.ok().map(|response| Arc::new(names(&response.devices).collect())),
         started: connection.socket_created,
         is_visible: connection.peer != 0,
     })

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::{
     Advertise, Code, Container, DeviceName, Finding, Gpu, GpuId, Level, Plugin, ShareId, SharedGpu,
@@ -19,7 +20,7 @@ pub struct Allocations {
     pub is_current: bool,
     /// False while the kubelet's response is pending, when any device may have an unlisted holder.
     pub is_complete: bool,
-    pub offered: Option<Vec<Device>>,
+    pub offered: Option<Offered>,
     /// Every container that the kubelet lists, with or without a device.
     pub listed: BTreeSet<Container>,
     /// All of the checkpoint: also the devices that a container has in common with its pod's init
@@ -29,6 +30,10 @@ pub struct Allocations {
     /// The memory of each claimed GPU's claims, or `None` if one of them has no counted memory.
     pub claimed_memory: BTreeMap<GpuId, Option<u64>>,
 }
+
+/// The devices that the kubelet has as healthy, by their GPU.
+#[derive(Debug, Clone)]
+pub struct Offered(Arc<BTreeMap<Option<GpuId>, Vec<Device>>>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Holder {
@@ -102,14 +107,13 @@ impl Allocations {
         let offered = self.offered.as_ref()?;
         // An id that is still held under a former resource name serves no pod that asks for the new.
         let is_renamed = |device: &&Device| matches!((&device.origin, &resource), (Origin::Builtin(name), Some(new)) if name.resource != *new);
-        let of_gpu = offered.iter().filter(|device| device.gpu == Some(gpu.id));
-        let count = of_gpu.filter(|device| !is_renamed(device)).count();
-        (count > 0 || !offered.iter().any(|device| device.may_be_of(gpu))).then_some(count)
+        let count = offered.of(Some(gpu.id)).iter().filter(|device| !is_renamed(device)).count();
+        (count > 0 || !offered.of(None).iter().any(|device| device.may_be_of(gpu))).then_some(count)
     }
 
     /// The resource name under which the kubelet lists the GPU.
     pub fn resource(&self, gpu: &Gpu) -> Option<&str> {
-        let device = self.offered.as_ref()?.iter().find(|device| device.gpu == Some(gpu.id))?;
+        let device = self.offered.as_ref()?.of(Some(gpu.id)).first()?;
         Some(&device.name()?.resource)
     }
 
@@ -136,6 +140,28 @@ impl Allocations {
     pub fn in_use(&self, gpu: &Gpu) -> Option<usize> {
         let devices = self.holders_of(gpu)?.into_iter().map(|holder| &holder.device);
         Some(devices.collect::<BTreeSet<_>>().len())
+    }
+}
+
+impl Offered {
+    pub fn new(devices: impl Iterator<Item = Device>) -> Self {
+        let mut by_gpu: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        devices.for_each(|device| by_gpu.entry(device.gpu).or_default().push(device));
+        by_gpu.values_mut().for_each(Vec::shrink_to_fit);
+        Self(Arc::new(by_gpu))
+    }
+
+    /// `None` asks for the untraced devices.
+    pub fn of(&self, gpu: Option<GpuId>) -> &[Device] {
+        self.0.get(&gpu).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn gpus(&self) -> impl Iterator<Item = GpuId> {
+        self.0.keys().flatten().copied()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Device> {
+        self.0.values().flatten()
     }
 }
 

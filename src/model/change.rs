@@ -26,9 +26,6 @@ impl Entry {
     }
 }
 
-/// Entries by their path on the host. A directory sorts before its contents.
-pub type Tree = BTreeMap<PathBuf, Entry>;
-
 /// The things that the agent maintains on the host. Each succeeds or fails on its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Output {
@@ -105,7 +102,7 @@ pub struct Tally {
 }
 
 impl ChangeSummary {
-    pub fn of(changes: &[Change], reloaded: BTreeSet<Plugin>) -> Self {
+    pub fn of(changes: &[&Change], reloaded: BTreeSet<Plugin>) -> Self {
         let mut outputs: BTreeMap<_, Tally> = BTreeMap::new();
         for change in changes {
             let tally = outputs.entry(change.output).or_default();

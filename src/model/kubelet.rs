@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -92,7 +93,7 @@ pub struct Listing {
     /// Whether any pod is from the API server. A kubelet responds before it has reached the server.
     pub has_api_pods: bool,
     /// The healthy devices of all plugins. `None` if the kubelet did not report them.
-    pub offered: Option<BTreeSet<DeviceName>>,
+    pub offered: Option<Arc<BTreeSet<DeviceName>>>,
     /// When this kubelet made its socket. It only serves to detect a restart.
     pub started: SystemTime,
     /// False if the agent runs in a PID namespace that hides the node's processes.

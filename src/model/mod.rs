@@ -16,13 +16,14 @@ mod node;
 mod plugin;
 mod shares;
 mod snapshot;
+mod tree;
 mod usage;
 
 pub use allocations::{
-    Allocations, DevNames, Device, Holder, Origin, Published, Source, overridden, waiting_for,
-    waiting_for_kubelet,
+    Allocations, DevNames, Device, Holder, Offered, Origin, Published, Source, overridden,
+    waiting_for, waiting_for_kubelet,
 };
-pub use change::{Change, ChangeSummary, Entry, Output, Tally, Tree};
+pub use change::{Change, ChangeSummary, Entry, Output, Tally};
 pub use check::{Check, Verdict};
 pub use container::{
     ContainerEdits, DeviceNode, DriverFiles, GpuFiles, Libraries, Mount, Runtime, Variables, cdi,
@@ -46,6 +47,7 @@ pub use plugin::{
 };
 pub use shares::{Advertise, MAX_SHARES_PER_GPU, Obstacle, Placement, Replicas, SharedGpu, Shares};
 pub use snapshot::Snapshot;
+pub use tree::{Tree, diff};
 pub use usage::{
     Busy, Cgroup, Client, Enforce, GpuSample, GpuUsage, LimitedBy, PodContainer, ProcessUse,
     Sample, SignalCounts, Standing, TracedProcess, Usage, User,

@@ -80,8 +80,8 @@ pub enum InputKind {
     OwnFile,
     /// Someone else's file. The ledger records each edit before it is made.
     ForeignFile,
-    /// A directory of the agent's own, whose subdirectory `entries` has an entry for each share.
-    Directory { entries: &'static str },
+    /// A directory of the agent's own. Its `watched` subdirectories are watched for changes too.
+    Directory { watched: &'static [&'static str] },
 }
 
 /// A process id is reused; with the start time, in clock ticks since boot, it is unique.

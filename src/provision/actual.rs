@@ -1,12 +1,14 @@
 //! Reading the current state of each of the agent's outputs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use super::nodes::{self, DeviceNumbers};
 use super::nvidia_links::{self, LinkNames, Occupant, Occupants, is_our_target, share_of};
 use super::{aliases, cdi, labels, ledger};
-use crate::host::{Host, Result};
+use crate::host::{Host, Result, TreeCache};
 use crate::model::{DevNames, DeviceNode, Entry, InputKind, Inventory, PluginInput, ShareId, Tree};
 
 /// The single files that the agent maintains.
@@ -16,19 +18,15 @@ pub const FILES: [&str; 4] = [cdi::GPUS_FILE, cdi::CLAIMS_FILE, labels::FILE, le
 /// directories under each parent.
 pub fn own_directories(host: &Host, inputs: &[&PluginInput], limit: usize) -> Vec<PathBuf> {
     let mut directories = vec![aliases::TOP.into(), DeviceNode::OPEN_NODES.into()];
-    let mut parents = vec![ShareId::DIRECTORIES.into()];
+    let mut parents: Vec<PathBuf> = vec![ShareId::DIRECTORIES.into()];
     for PluginInput { path, kind, .. } in inputs {
-        if let InputKind::Directory { entries } = kind {
+        if let InputKind::Directory { watched } = kind {
             directories.push(path.into());
-            parents.push(Path::new(path).join(entries));
+            parents.extend(watched.iter().map(|below| Path::new(path).join(below)));
         }
     }
     for parent in parents {
-        // A directory that cannot be listed has no subdirectories to watch.
-        let names = host.list(&parent).unwrap_or_default();
-        let paths = names.into_iter().map(|name| parent.join(name));
-        let is_directory = |path: &PathBuf| matches!(host.entry(path), Ok(Some(Entry::Directory)));
-        directories.extend(paths.take(limit).filter(is_directory));
+        directories.extend(host.subdirectories(&parent, limit));
         directories.push(parent);
     }
     directories
@@ -39,7 +37,9 @@ pub fn own_directories(host: &Host, inputs: &[&PluginInput], limit: usize) -> Ve
 #[derive(Debug)]
 pub struct ActualOutputs {
     /// All of /dev/gpushare, including the world-accessible nodes.
-    pub(super) aliases: Result<Tree>,
+    pub(super) aliases: Result<Option<Rc<Tree>>>,
+    /// The shares that have a directory in there.
+    pub(super) alias_shares: BTreeSet<ShareId>,
     pub(super) nvidia_names: Result<Occupants>,
     pub(super) labels: Result<Option<Entry>>,
     pub(super) are_labels_read_only: bool,
@@ -59,15 +59,18 @@ impl ActualOutputs {
         host: &Host,
         inventory: &Inventory,
         sockets: impl Iterator<Item = PathBuf>,
+        trees: &mut TreeCache,
     ) -> Self {
         let boot_id = host.attribute("/proc/sys/kernel/random/boot_id");
         let nodes = inventory.driver_files.by_gpu.values().flat_map(|files| &files.nodes);
         let number =
             |node: &DeviceNode| Some((node.host.clone(), host.device_number(&node.host).ok()?));
-        let as_entry = |(path, target)| (path, Entry::Symlink(target));
-        let as_tree = |links: Vec<_>| links.into_iter().map(as_entry).collect();
+        let as_child = |(name, target): (String, PathBuf)| (name, Tree::symlink(target));
+        let as_tree = |links: Vec<_>| Tree::directory(links.into_iter().map(as_child));
+        let top = host.tree(aliases::TOP, trees).map(|top| Some(with_open_nodes(host, top?)));
         Self {
-            aliases: host.tree(aliases::TOP).map(|tree| with_open_nodes(host, tree)),
+            alias_shares: top.iter().flatten().flat_map(|top| aliases::shares_in(top)).collect(),
+            aliases: top,
             nvidia_names: nvidia_names(host),
             labels: host.entry(labels::FILE),
             are_labels_read_only: host.is_read_only(labels::FILE.as_ref()),
@@ -94,7 +97,7 @@ impl ActualOutputs {
                 Occupant::Node => drop(own_links.remove(&number)),
             }
         }
-        DevNames { own_links, foreign_links, aliases: self.alias_shares() }
+        DevNames { own_links, foreign_links, aliases: self.alias_shares.clone() }
     }
 
     pub fn paths_in_cdi_spec(&self) -> BTreeSet<PathBuf> {
@@ -109,24 +112,32 @@ impl ActualOutputs {
         occupants.filter(|(number, occupant)| occupant.is_extra_name(**number)).count()
     }
 
-    pub(super) fn alias_shares(&self) -> BTreeSet<ShareId> {
-        let paths = self.aliases.iter().flat_map(Tree::keys);
-        let directories = paths.filter(|path| path.parent() == Some(ShareId::DIRECTORIES.as_ref()));
-        directories.filter_map(|directory| directory.file_name()?.to_str()?.parse().ok()).collect()
+    pub(super) fn has_open_node(&self, path: &Path) -> bool {
+        let (Ok(Some(top)), Ok(below)) = (&self.aliases, path.strip_prefix(aliases::TOP)) else {
+            return false;
+        };
+        top.get(below).is_some()
     }
 }
 
-fn with_open_nodes(host: &Host, mut tree: Tree) -> Tree {
-    let open_nodes = tree.iter_mut().filter(|(path, _)| path.starts_with(DeviceNode::OPEN_NODES));
-    for (path, entry) in open_nodes {
-        *entry = host.as_open_node(path, entry.clone());
+/// Looks at the modes and device numbers, which matter only for the world-accessible nodes.
+fn with_open_nodes(host: &Host, mut top: Rc<Tree>) -> Rc<Tree> {
+    fn inspect(host: &Host, path: &Path, tree: &mut Rc<Tree>) {
+        let tree = Rc::make_mut(tree);
+        tree.entry = host.as_open_node(path, tree.entry.clone());
+        tree.children.iter_mut().for_each(|(name, child)| inspect(host, &path.join(name), child));
     }
-    tree
+    if let Some(open) = Rc::make_mut(&mut top).children.get_mut(OsStr::new(aliases::OPEN)) {
+        inspect(host, DeviceNode::OPEN_NODES.as_ref(), open);
+    }
+    top
 }
 
 fn nvidia_names(host: &Host) -> Result<Occupants> {
     let mut occupants = Occupants::new();
-    for number in host.list("/dev")?.iter().filter_map(|name| nvidia_links::number(name)) {
+    for number in
+        host.list(nvidia_links::DIRECTORY)?.iter().filter_map(|name| nvidia_links::number(name))
+    {
         let occupant = match host.entry(nvidia_links::path(number))? {
             None => continue,
             Some(Entry::Symlink(target)) if is_our_target(&target) => Occupant::Ours(target),

@@ -2,30 +2,35 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::rc::Rc;
 
-use crate::model::{Entry, Gpu, ShareId, Tree};
+use crate::model::{Gpu, ShareId, Tree};
 
 pub const TOP: &str = "/dev/gpushare";
+/// The names of [`ShareId::DIRECTORIES`] and of the world-accessible nodes' directory in [`TOP`].
+pub const SHARES: &str = "shares";
+pub const OPEN: &str = "open";
 
-/// `keep_directories` keeps the two top directories without any shares, for a pod that mounts them.
-pub fn tree(shares: &BTreeSet<ShareId>, gpus: &[Gpu], keep_directories: bool) -> Tree {
-    let mut tree = Tree::new();
-    for gpu in gpus {
-        for share in shares.range(gpu.id.share(0)..=gpu.id.share(u32::MAX)) {
-            tree.insert(share.directory(), Entry::Directory);
-            tree.extend(gpu.nodes.iter().map(|node| (share.alias(node), link_to(node))));
-        }
-    }
-    if keep_directories || !tree.is_empty() {
-        tree.insert(TOP.into(), Entry::Directory);
-        tree.insert(ShareId::DIRECTORIES.into(), Entry::Directory);
-    }
-    tree
+/// Returns the directory [`SHARES`].
+pub fn tree(shares: &BTreeSet<ShareId>, gpus: &[Gpu]) -> Tree {
+    let directories = gpus.iter().flat_map(|gpu| {
+        let aliases = gpu.nodes.iter().filter_map(|node| Some((node.file_name()?, link_to(node))));
+        let directory = Rc::new(Tree::directory(aliases));
+        let shares = shares.range(gpu.id.share(0)..=gpu.id.share(u32::MAX));
+        shares.map(move |share| (share.to_string(), Rc::clone(&directory)))
+    });
+    Tree::directory(directories)
+}
+
+/// Returns the shares that have a directory in the tree of [`TOP`].
+pub fn shares_in(top: &Tree) -> BTreeSet<ShareId> {
+    let names = top.get(SHARES).into_iter().flat_map(|shares| shares.children.keys());
+    names.filter_map(|name| name.to_str()?.parse().ok()).collect()
 }
 
 /// The symlink is relative, so that it also works where a pod mounts the host's /dev elsewhere.
-fn link_to(node: &Path) -> Entry {
-    Entry::Symlink(match node.strip_prefix("/dev") {
+fn link_to(node: &Path) -> Rc<Tree> {
+    Tree::symlink(match node.strip_prefix("/dev") {
         Ok(in_dev) => Path::new("../../..").join(in_dev),
         Err(_) => Path::new("../../../..").join(node.strip_prefix("/").unwrap_or(node)),
     })

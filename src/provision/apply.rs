@@ -12,8 +12,8 @@ use crate::host::{self, Durability, Host, TEMP_NAME};
 use crate::model::{Change, Code, Entry, Finding, Output, PluginInput};
 
 #[derive(Debug, Default)]
-pub struct Applied {
-    pub made: Vec<Change>,
+pub struct Applied<'a> {
+    pub made: Vec<&'a Change>,
     pub failed: BTreeSet<Output>,
     pub is_ledger_unsaved: bool,
     pub findings: Vec<Finding>,
@@ -22,7 +22,12 @@ pub struct Applied {
 }
 
 /// `known` is what the plan was made from: the stored ledger or, if that is lost, a copy.
-pub fn apply(host: &Host, plan: &Plan, stored: &StoredLedger, known: &Ledger) -> Applied {
+pub fn apply<'a>(
+    host: &Host,
+    plan: &'a Plan,
+    stored: &StoredLedger,
+    known: &Ledger,
+) -> Applied<'a> {
     let mut after = plan.ledger.clone();
     let mut during = known.spanning(&after);
     if during != Ledger::default() || plan.changes.iter().any(|change| change.after.is_some()) {
@@ -51,12 +56,12 @@ pub fn apply(host: &Host, plan: &Plan, stored: &StoredLedger, known: &Ledger) ->
         let needs_parents = change.after.is_some() && has_parents.insert(output);
         let parents = if needs_parents { host.make_parents(&change.path) } else { Ok(()) };
         match parents.and_then(|()| make(host, change)) {
-            Ok(()) => applied.made.push(change.clone()),
+            Ok(()) => applied.made.push(change),
             Err(error) => {
                 errors.entry(output).or_insert(error);
                 // A sync can fail after its rename, and the plugin must still be reloaded.
                 if host.entry(&change.path).is_ok_and(|entry| entry == change.after) {
-                    applied.made.push(change.clone());
+                    applied.made.push(change);
                 }
             }
         }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use rustix::fs::{major, minor};
 
-use super::aliases;
 use crate::model::{DeviceNode, Entry, Tree};
 
 pub const CHAR_LINKS: &str = "/dev/char";
@@ -17,15 +17,13 @@ pub type DeviceNumbers = BTreeMap<PathBuf, Option<u64>>;
 
 /// The runtime gives a container's node the mode of the host's path. So a world-accessible node
 /// in a private directory lets in any user of a container, and no user of the host.
-pub fn open_nodes(nodes: &[DeviceNode], numbers: &DeviceNumbers) -> Tree {
-    let entry = |node: &DeviceNode| numbers.get(&node.host).copied().map(Entry::OpenNode);
-    let open_node = |node: &DeviceNode| node.open_node().zip(entry(node));
-    let mut tree: Tree = nodes.iter().filter_map(open_node).collect();
-    if !tree.is_empty() {
-        tree.insert(aliases::TOP.into(), Entry::Directory);
-        tree.insert(DeviceNode::OPEN_NODES.into(), Entry::PrivateDirectory);
-    }
-    tree
+pub fn open_nodes(nodes: &[DeviceNode], numbers: &DeviceNumbers) -> Option<Rc<Tree>> {
+    let open_node = |node: &DeviceNode| {
+        let entry = Entry::OpenNode(*numbers.get(&node.host)?);
+        Some((node.open_node()?.file_name()?.to_owned(), Tree::leaf(entry)))
+    };
+    let children: BTreeMap<_, _> = nodes.iter().filter_map(open_node).collect();
+    (!children.is_empty()).then(|| Rc::new(Tree { entry: Entry::PrivateDirectory, children }))
 }
 
 /// systemd finds a container's devices by these names, and on a reload cuts off those without
@@ -38,9 +36,9 @@ pub fn char_links(nodes: &[DeviceNode], numbers: &DeviceNumbers) -> Tree {
             Err(_) => Path::new(OWN_PREFIX).join("..").join(host.strip_prefix("/").ok()?),
         };
         let name = format!("{}:{}", major(number), minor(number));
-        Some((Path::new(CHAR_LINKS).join(name), Entry::Symlink(target)))
+        Some((name, Tree::symlink(target)))
     };
-    nodes.iter().rev().filter_map(link).collect()
+    Tree::directory(nodes.iter().rev().filter_map(link))
 }
 
 pub fn is_our_char_link(entry: &Entry) -> bool {

@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use crate::model::text::{counted, listed};
-use crate::model::{Code, Entry, Finding, Gpu, ShareId, SharedGpu, Tree};
+use crate::model::{Code, Finding, Gpu, ShareId, SharedGpu, Tree};
 
+pub const DIRECTORY: &str = "/dev";
 /// The driver keeps these minors for its control nodes.
 const CONTROL_MINORS: RangeInclusive<u32> = 248..=255;
 const ADOPT: &str = "stop what makes them, and take them over with";
@@ -41,7 +42,11 @@ impl Occupant {
 pub type Occupants = BTreeMap<u32, Occupant>;
 
 pub fn path(number: u32) -> PathBuf {
-    format!("/dev/nvidia{number}").into()
+    Path::new(DIRECTORY).join(name(number))
+}
+
+fn name(number: u32) -> String {
+    format!("nvidia{number}")
 }
 
 pub fn number(name: &str) -> Option<u32> {
@@ -61,12 +66,13 @@ fn target(share: ShareId, gpu: &Gpu) -> Option<PathBuf> {
     Some(share.alias(gpu.nodes.first()?).strip_prefix("/dev").ok()?.into())
 }
 
+/// Returns the symlinks as if they were all that [`DIRECTORY`] has.
 pub fn tree(links: &LinkNames, gpus: &[Gpu]) -> Tree {
     let link = |(&number, &share): (_, &ShareId)| {
         let gpu = gpus.iter().find(|gpu| gpu.id == share.gpu)?;
-        Some((path(number), Entry::Symlink(target(share, gpu)?)))
+        Some((name(number), Tree::symlink(target(share, gpu)?)))
     };
-    links.iter().filter_map(link).collect()
+    Tree::directory(links.iter().filter_map(link))
 }
 
 /// The names in /dev, and the minors that real GPUs may claim.
@@ -80,11 +86,11 @@ impl Dev<'_> {
     pub fn replaceable(&self, actual: &Occupants) -> Tree {
         let link = |(number, _)| match actual.get(&number)? {
             Occupant::Ours(target) | Occupant::ForeignLink { target, .. } => {
-                Some((path(number), Entry::Symlink(target.clone())))
+                Some((name(number), Tree::symlink(target)))
             }
             Occupant::Node => None,
         };
-        self.ours().filter_map(link).collect()
+        Tree::directory(self.ours().filter_map(link))
     }
 
     pub fn has_own_links(&self) -> bool {

@@ -186,9 +186,7 @@ impl VendorGpus<'_> {
             self.allocations.holders.iter().any(|holder| holder.device == *device)
         };
         let is_offered = |shared: &&SharedGpu| match &self.allocations.offered {
-            Some(offered) => {
-                offered.iter().any(|device| device.gpu == Some(shared.gpu.id) && !is_held(device))
-            }
+            Some(offered) => offered.of(Some(shared.gpu.id)).iter().any(|device| !is_held(device)),
             None => !self.plugin.has_count_per_gpu,
         };
         let of_plugins =
@@ -227,8 +225,10 @@ impl VendorGpus<'_> {
 
     /// Whether the kubelet lists a matching GPU for a vendor's plugin. `None` if it gave no list.
     fn kubelet_lists(&self, matches: impl Fn(GpuId) -> bool) -> Option<bool> {
-        let mut offered = self.allocations.offered.as_ref()?.iter();
-        Some(offered.any(|device| device.issuer.is_some() && device.gpu.is_some_and(&matches)))
+        let offered = self.allocations.offered.as_ref()?;
+        let mut devices =
+            offered.gpus().filter(|gpu| matches(*gpu)).flat_map(|gpu| offered.of(Some(gpu)));
+        Some(devices.any(|device| device.issuer.is_some()))
     }
 
     /// Whether a plugin runs that cannot leave the GPU out.

@@ -2,26 +2,29 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::Path;
+use std::rc::Rc;
 
 use super::replicas::{self, Counts, Replication};
 use super::{PLUGINS, inputs};
 use crate::config::Settings;
-use crate::host::{self, Host};
-use crate::model::{Code, Entry, Holder, InputKind, Output, Plugin, PluginInput, Plugins, Tree};
+use crate::host::{self, Host, TreeCache};
+use crate::model::{
+    Code, Entry, Holder, InputKind, Output, Plugin, PluginInput, Plugins, Tree, diff,
+};
 use crate::provision::Planner;
+
+/// What is at an input's path, if anything.
+type Existing = host::Result<Option<Rc<Tree>>>;
 
 /// The current content of each plugin's input.
 #[derive(Debug)]
-pub struct Inputs(BTreeMap<&'static PluginInput, host::Result<Tree>>);
+pub struct Inputs(BTreeMap<&'static PluginInput, Existing>);
 
 impl Inputs {
-    pub fn read(host: &Host) -> Self {
-        let read = |PluginInput { path, kind, .. }: &PluginInput| match kind {
-            InputKind::Directory { .. } => host.tree(path),
-            InputKind::OwnFile | InputKind::ForeignFile => {
-                Ok(host.entry(path)?.map(|entry| (path.into(), entry)).into_iter().collect())
-            }
+    pub fn read(host: &Host, trees: &mut TreeCache) -> Self {
+        let mut read = |PluginInput { path, kind, .. }: &PluginInput| match kind {
+            InputKind::Directory { .. } => host.tree(path, trees),
+            InputKind::OwnFile | InputKind::ForeignFile => Ok(host.entry(path)?.map(Tree::leaf)),
         };
         Self(inputs().into_iter().map(|input| (input, read(input))).collect())
     }
@@ -68,7 +71,7 @@ pub struct InputPlanner<'p, 'a> {
     pub context: Context<'a>,
     plugin: Plugin,
     input: &'static PluginInput,
-    existing: &'a host::Result<Tree>,
+    existing: &'a Existing,
     planned: PlannedInput,
 }
 
@@ -84,14 +87,25 @@ impl<'a> InputPlanner<'_, 'a> {
         Output::Input(self.input)
     }
 
-    /// Returns `None`, and adds a finding, if the input cannot be read.
-    pub fn readable(&mut self) -> Option<&'a Tree> {
-        self.outputs.readable(self.output(), self.existing)
+    /// Returns whether the input could be read, and adds a finding if not.
+    pub fn is_readable(&mut self) -> bool {
+        self.outputs.readable(self.output(), self.existing).is_some()
+    }
+
+    /// Returns what is at the input's path.
+    pub fn tree(&self) -> Option<&'a Tree> {
+        self.existing.as_ref().ok()?.as_deref()
+    }
+
+    /// Plans to make an input that is a directory `wanted`, or to remove it.
+    pub fn put_tree(&mut self, wanted: Option<&Tree>) {
+        let mut changes = diff(self.output(), self.input.path, self.tree(), wanted);
+        self.outputs.plan.changes.append(&mut changes);
     }
 
     /// Returns the existing entry at the input's own path.
     pub fn file(&self) -> Option<&'a Entry> {
-        self.existing.as_ref().ok()?.get(Path::new(self.input.path))
+        Some(&self.tree()?.entry)
     }
 
     pub fn holders(&self) -> Vec<&'a Holder> {
@@ -117,7 +131,9 @@ impl<'a> InputPlanner<'_, 'a> {
         let offered = self.outputs.request.allocations.offered.as_ref();
         let mut at_risk = self.holders();
         at_risk.retain(|holder| !replicas::covers(replication_for(holder), holder));
-        at_risk.retain(|holder| offered.is_none_or(|devices| devices.contains(&holder.device)));
+        at_risk.retain(|holder| {
+            offered.is_none_or(|devices| devices.of(holder.device.gpu).contains(&holder.device))
+        });
         self.planned.pods_at_risk = at_risk.into_iter().map(Holder::pod).collect();
     }
 

@@ -103,6 +103,12 @@ impl Directories {
         wake == Some(Wake::Config)
     }
 
+    /// Reads the events, and returns the wake-up that they have for [`Directories::next`].
+    pub fn waiting(&mut self) -> &mut Option<Wake> {
+        self.drain_events();
+        &mut self.unreported
+    }
+
     pub async fn next(&mut self) -> Wake {
         match self.unreported.take() {
             Some(wake) => wake,

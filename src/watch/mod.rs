@@ -81,6 +81,18 @@ impl Watcher {
         self.directories.as_mut().is_some_and(Directories::drain_events)
     }
 
+    /// Whether inotify has a wake-up for [`Watcher::next`].
+    pub fn has_events(&mut self) -> bool {
+        self.directories.as_mut().is_some_and(|directories| directories.waiting().is_some())
+    }
+
+    /// Drops the waiting inotify events, unless one is about the configuration.
+    pub fn discard_host_events(&mut self) {
+        if let Some(directories) = &mut self.directories {
+            directories.waiting().take_if(|wake| *wake == Wake::Host);
+        }
+    }
+
     pub fn forget_writers(&mut self) {
         self.directories.iter_mut().for_each(Directories::forget_writers);
     }

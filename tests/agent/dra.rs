@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::hosts::{Card, Host};
-use crate::support::{ApiServer, CONFIG, Daemon, Driver, Kubelet, eventually, radeon};
+use crate::support::{ApiServer, CONFIG, Daemon, Driver, Kubelet, LEDGER, eventually, radeon};
 
 const DRA: &str = "advertise = 'dra'\nnode_name = 'gpu-1'\n";
 const GPU: &str = "0000-0b-00-0";
@@ -280,4 +280,29 @@ fn once_publishes_nothing_and_an_old_server_is_named() {
     assert_eq!(server.state().requests, [""; 0]);
     server.state().failing = Some(404);
     Daemon::start(&host, "").logs("needs Kubernetes 1.34");
+}
+
+#[test]
+fn a_prepare_is_answered_before_the_reconcile_that_follows_it() {
+    let (host, _server) = node(&[&radeon()]);
+    let kubelet = Kubelet::start(&host);
+    let (_agent, driver) = start(&host);
+    // Every reconcile calls the kubelet. One that is due for another reason spoils an attempt.
+    eventually("a claim is prepared with no reconcile", || {
+        driver.unprepare("train");
+        assert!(!host.has(SPEC));
+        let calls = kubelet.calls();
+        assert_eq!(driver.prepare(["train"]), [Ok(TRAIN.into())]);
+        let is_alone = kubelet.calls() == calls;
+        assert!(variables(&host, "train").is_array());
+        assert!(host.read(RECORD).unwrap().contains("uid-train"));
+        is_alone
+    });
+    eventually("the ledger has the spec", || host.read(LEDGER).unwrap().contains(SPEC));
+
+    // What has happened to the host before the call is still mended before the response.
+    driver.unprepare("train");
+    host.remove("/run/cdi");
+    assert_eq!(driver.prepare(["train"]), [Ok(TRAIN.into())]);
+    assert!(host.cdi_devices("/run/cdi/gpushare.json").contains_key(GPU) && host.has(SPEC));
 }

@@ -73,6 +73,9 @@ fn rocms_view_adds_the_partitions_that_the_plugin_does_not_find_itself() {
     let target =
         |name| host.target(&format!("{ROCM_ENTRIES}/0000:05:00.0-amdgpu_xcp_1-share1/{name}"));
     assert_eq!(target("drm").unwrap(), "/sys/devices/platform/amdgpu_xcp_1/drm");
+    // The plugin mounts only the directory above the entries.
+    let entry = host.target(&format!("{ROCM_ENTRIES}/0000:05:00.0-amdgpu_xcp_1-share1"));
+    assert_eq!(entry.unwrap(), "../partitions/0000:05:00.0-amdgpu_xcp_1");
     for name in ["numa_node", "current_compute_partition", "current_memory_partition"] {
         assert_eq!(target(name), Some(format!("{}/{name}", card.directory())));
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::hosts::{Card, Host};
 use crate::support::{
-    CONFIG, Daemon, DeviceManager, KNOWN, OWN_AMD, SOCKETS, eventually, radeon, radeon_share, t4,
+    CONFIG, Daemon, DeviceManager, KNOWN, Kubelet, OWN_AMD, ROCM_ENTRIES, SOCKETS, eventually, radeon, radeon_share, t4,
 };
 
 const KNOWN_FORMAT_1: &str = include_str!("ledgers/known-format-1.json");
@@ -36,6 +36,24 @@ fn an_upgrade_within_one_boot_keeps_holders_grants_faults_and_settings() {
     eventually("the held shares are listed", || {
         manager.healthy(OWN_AMD) == [1, 2].map(radeon_share)
     });
+}
+
+/// The earlier release made a directory for each share of a partition.
+#[test]
+fn an_earlier_rocm_view_keeps_its_held_entries() {
+    let host = Host::with(&[&Card::mi300x("0000:05:00.0", 0, 2)]);
+    let entries = [1, 2].map(|index| format!("0000:05:00.0-amdgpu_xcp_1-share{index}"));
+    let drm = |entry: &String| format!("{ROCM_ENTRIES}/{entry}/drm");
+    let target = "/sys/devices/platform/amdgpu_xcp_1/drm";
+    entries.iter().for_each(|entry| host.link(&drm(entry), target));
+    let kubelet = Kubelet::start(&host);
+    host.run_pod(&kubelet, "job", "amd.com/gpu", &entries[1]);
+
+    host.ok("--once --shares 2").finds("waiting-for-pods", &["team/job"]);
+    for entry in &entries {
+        assert!(host.target(&format!("{ROCM_ENTRIES}/{entry}")).is_some());
+        assert_eq!(host.target(&drm(entry)).unwrap(), target);
+    }
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod fake_host;
 mod fleet;
 mod hardware;
 mod kubelet;
+mod large;
 mod monitoring;
 mod packages;
 mod pods;
@@ -114,6 +115,7 @@ impl Scenario {
 
 fn main() -> ExitCode {
     let all = [
+        large::ALL,
         runbooks::ALL,
         fleet::ALL,
         monitoring::ALL,

@@ -49,6 +49,8 @@ impl ApiServer {
         let shared = Arc::clone(&state);
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
+                // A response is written in pieces, of which none may wait for an acknowledgement.
+                stream.set_nodelay(true).ok();
                 let state = Arc::clone(&shared);
                 thread::spawn(move || while serve(&stream, &state).is_some() {});
             }

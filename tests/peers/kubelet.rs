@@ -28,6 +28,7 @@ struct Lists {
     offered: Vec<api::ContainerDevices>,
     /// How many of the next calls are rejected by the rate limit.
     refusals: u32,
+    calls: usize,
     is_stalled: watch::Sender<bool>,
     manager: Option<Arc<Mutex<device_manager::State>>>,
 }
@@ -129,6 +130,10 @@ impl Kubelet {
         offered.extend([devices.clone(), devices]);
     }
 
+    pub fn calls(&self) -> usize {
+        self.lists.lock().unwrap().calls
+    }
+
     pub fn refuse(&self, calls: u32) {
         self.lists.lock().unwrap().refusals = calls;
     }
@@ -160,6 +165,7 @@ struct Service(Arc<Mutex<Lists>>);
 impl Service {
     fn respond<T>(&self, with: impl FnOnce(&Lists) -> T) -> Result<Response<T>, Status> {
         let mut lists = self.0.lock().unwrap();
+        lists.calls += 1;
         if lists.refusals > 0 {
             lists.refusals -= 1;
             return Err(Status::resource_exhausted("rejected by rate limit"));
@@ -195,7 +201,17 @@ impl PodResourcesLister for Service {
                     }
                 }));
             }
-            api::AllocatableResourcesResponse { devices }
+            // The kubelet has an entry for each device.
+            let singly = |api::ContainerDevices { resource_name, device_ids }| {
+                let entry = move |id| api::ContainerDevices {
+                    resource_name: resource_name.clone(),
+                    device_ids: vec![id],
+                };
+                device_ids.into_iter().map(entry)
+            };
+            api::AllocatableResourcesResponse {
+                devices: devices.into_iter().flat_map(singly).collect(),
+            }
         })
     }
 }

@@ -4,6 +4,7 @@
 mod api_server;
 pub mod background;
 pub mod device_manager;
+mod dra_driver;
 pub mod fleet;
 pub mod kubelet;
 pub mod nri;
@@ -12,4 +13,5 @@ mod unary_grpc;
 
 pub use api_server::ApiServer;
 pub use device_manager::DeviceManager;
+pub use dra_driver::Driver;
 pub use kubelet::Kubelet;

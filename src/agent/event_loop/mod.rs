@@ -27,7 +27,7 @@ use super::watched_paths::watched_paths;
 use super::{CommandResult, Refusal, startup, systemd};
 use crate::config::Sources;
 use crate::discover::is_gpu_driver;
-use crate::host::Host;
+use crate::host::{Host, TreeCache};
 use crate::model::{ChangeSummary, Code, Finding, Plugins, SkipReason};
 use crate::policy::EventLog;
 use crate::watch::{Backoff, Wake, Watcher};
@@ -73,6 +73,7 @@ pub async fn run(
         until,
         watcher,
         first_scan: start.scan,
+        trees: TreeCache::default(),
         listener_findings: Vec::new(),
         deadline,
         is_waiting: false,
@@ -120,6 +121,7 @@ pub struct EventLoop<'a> {
     pub watcher: Watcher,
     /// The scan by which the settings were checked at the start.
     pub first_scan: Option<Scan>,
+    pub trees: TreeCache,
     /// Why the watches or the metrics port could not be set up.
     pub listener_findings: Vec<Finding>,
     pub nvml: NvmlProber,

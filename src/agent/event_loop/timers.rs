@@ -33,6 +33,14 @@ impl Sleep {
         now >= limit
     }
 
+    pub fn has_events(&self) -> bool {
+        self.burst_ends_at.is_some()
+    }
+
+    pub fn end_by(&mut self, at: Instant) {
+        self.ends_at = self.ends_at.min(at);
+    }
+
     /// Whether nothing but the resync ends this sleep.
     pub fn is_resync(&self) -> bool {
         self.ends_at == self.resync_at

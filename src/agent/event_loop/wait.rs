@@ -15,6 +15,8 @@ const CONFIG_QUIET: Duration = Duration::from_millis(200);
 /// No event reports that a pod has gone. So the kubelet is polled this often while a change waits
 /// for that, and at most this often for scrapes of the metrics.
 const KUBELET_POLL: Duration = Duration::from_secs(1);
+/// One reconcile then serves all claims of a burst of pods.
+const CLAIMS_FOLLOW_UP: Duration = Duration::from_secs(1);
 
 impl EventLoop<'_> {
     /// Sleeps until the next reconcile is due.
@@ -62,7 +64,7 @@ impl EventLoop<'_> {
                     self.publish_usage(round);
                     continue;
                 }
-                event = self.servers.next() => match self.handle_events(event) {
+                event = self.servers.next() => match self.handle_events(event, &mut pause) {
                     true => return Wake::Host,
                     false => continue,
                 },
@@ -105,16 +107,32 @@ impl EventLoop<'_> {
     }
 
     /// Handles `first` and all queued events, and returns whether a reconcile is needed.
-    fn handle_events(&mut self, first: Event) -> bool {
-        let (mut next, mut needs_reconcile) = (Some(first), false);
+    fn handle_events(&mut self, first: Event, pause: &mut Sleep) -> bool {
+        let (mut next, mut needs_reconcile, mut has_claims) = (Some(first), false, false);
         while let Some(event) = next {
             match self.servers.handle(event, &self.agent.state) {
                 Action::Reconcile => needs_reconcile = true,
+                Action::ApplyClaims => has_claims = true,
                 Action::CheckSlices => self.api_sync.resync_soon(),
                 Action::Nothing => {}
             }
             next = self.servers.try_next();
         }
-        needs_reconcile
+        needs_reconcile || (has_claims && !self.respond_to_claims(pause))
+    }
+
+    /// A pod waits for its claim, so on a host that has not changed the reconcile comes after the
+    /// response. Returns false if it must come first.
+    fn respond_to_claims(&mut self, pause: &mut Sleep) -> bool {
+        if pause.has_events() || self.watcher.has_events() {
+            return false;
+        }
+        let Some(work) = self.agent.apply_claims() else { return false };
+        self.servers.respond(&self.agent);
+        self.work.add(&work);
+        // The files just written are watched. The reconcile sees any other change of this moment.
+        self.watcher.discard_host_events();
+        pause.end_by(Instant::now() + CLAIMS_FOLLOW_UP);
+        true
     }
 }

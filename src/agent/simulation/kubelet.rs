@@ -134,7 +134,7 @@ impl Kubelet {
             held: listed.map(holding).collect(),
             pods: pods.map(|name| format!("team/{name}")).collect(),
             has_api_pods: self.has_synced_pods,
-            offered: Some(BTreeSet::from_iter(healthy.map(|(device, _)| device.clone()))),
+            offered: Some(BTreeSet::from_iter(healthy.map(|(device, _)| device.clone())).into()),
             started: SystemTime::UNIX_EPOCH + Duration::from_secs(self.starts),
             is_visible: true,
         })

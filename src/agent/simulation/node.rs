@@ -230,8 +230,14 @@ impl Node {
             &settings,
             &Vec::from_iter(self.faulty.iter().map(fault)),
         );
-        let observation =
-            observe(&self.host, &agent.state, scan.unwrap(), observation, Default::default());
+        let observation = observe(
+            &self.host,
+            &agent.state,
+            scan.unwrap(),
+            observation,
+            Default::default(),
+            &mut Default::default(),
+        );
         let desired = decide(&agent.state, &settings, &observation, None).unwrap();
         let plan = plan(&observation, &desired);
         agent.apply(observation, desired, plan, Signalling::Off);

@@ -1,7 +1,7 @@
 //! The state transitions of the DRA claims.
 //!
-//! Preparing a claim means recording it. Each reconcile saves the record and creates the CDI
-//! devices of the claims in it, and only then is the kubelet answered.
+//! Preparing a claim means recording it. The kubelet is answered only once the record is
+//! saved and the CDI devices of the claims in it are made.
 
 use super::{State, trace_holders};
 use crate::dra::{self, Claim, Claims, PrepareError, record};
@@ -99,6 +99,13 @@ impl State {
         inner.boot.has_unsaved_claims = inner.boot.claims != claims;
         inner.stored_claims = Ok(Some(claims));
         Ok(())
+    }
+
+    /// Saves the claims between two reconciles, with their copy in the boot state. Returns whether
+    /// both are saved.
+    pub fn save_claims_and_copy(&self) -> bool {
+        let is_usable = self.lock().stored_claims.is_ok();
+        is_usable && self.save_claims().is_ok() && self.lock().save(&self.host).is_ok()
     }
 
     /// Whether the claim would outlive a reboot.

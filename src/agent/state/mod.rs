@@ -28,7 +28,7 @@ use crate::device_plugin::{DeviceLists, ListInputs};
 use crate::discover::nvml;
 use crate::dra::{self, Claims, DriverState};
 use crate::host::{self, FileStamp, Host};
-use crate::model::{Allocations, Finding, Inventory, NodeMetadata};
+use crate::model::{Allocations, Finding, GpuId, Inventory, NodeMetadata};
 use crate::provision::{Ledger, Names};
 use crate::stock::{GkeConfigSeen, ReloadState, Tracer};
 
@@ -63,6 +63,10 @@ struct Inner {
     tracer: Tracer,
     driver_socket: Option<PathBuf>,
     allocations: Allocations,
+    /// How many shares of each GPU the lists keep for the queued claims.
+    reserved: BTreeMap<GpuId, usize>,
+    /// When the lists were last kept as they were, so that their phases may lag behind.
+    lists_kept_at: Option<Duration>,
     driver: watch::Sender<DriverState>,
     lists: watch::Sender<Arc<DeviceLists>>,
 }
@@ -101,6 +105,8 @@ impl State {
             tracer: Tracer::default(),
             driver_socket: None,
             allocations: Allocations::default(),
+            reserved: BTreeMap::new(),
+            lists_kept_at: None,
             driver: watch::Sender::default(),
             lists: watch::Sender::default(),
         };
@@ -270,7 +276,7 @@ impl Inner {
         let outcome = self.boot.save(host, self.save_failure.is_some());
         let failure = outcome.as_ref().err().map(ToString::to_string);
         if failure != self.save_failure {
-            self.lists.send_modify(|lists| Arc::make_mut(lists).cannot_record.clone_from(&failure));
+            self.edit_lists(|lists| lists.cannot_record.clone_from(&failure));
             self.save_failure = failure;
         }
         outcome

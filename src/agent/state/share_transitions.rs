@@ -1,6 +1,6 @@
 //! The state transitions of the shares.
 //!
-//! Each ends by rebuilding the device lists under the same lock, so the kubelet is never granted an
+//! Each ends by refreshing the device lists under the same lock, so the kubelet is never granted an
 //! id that its list is about to lose.
 
 use std::collections::{BTreeMap, HashSet};
@@ -63,8 +63,9 @@ impl State {
             let held = trace_holders::allocations(&inner.boot.tracker, &tracer, &inner.boot.claims);
             policy::leave_room_for_other_modes(&mut inputs.shares, &held);
         }
+        let may_stand = device_plugin::stand_with_inputs(&inner.lists(), &inner.inputs, &inputs);
         (inner.inputs, inner.tracer, inner.driver_socket) = (inputs, tracer, driver_socket);
-        inner.refresh((self.clock)());
+        inner.refresh_or_keep(may_stand, (self.clock)());
         let lists = inner.lists();
         inner.boot.tracker.adopt(lists.adopted());
         let shares = inner.inputs.shares.clone();
@@ -73,7 +74,10 @@ impl State {
 
     /// Records how far a reconcile could create what the responses to Allocate refer to.
     pub fn provisioned(&self, provisioned: Provisioned) {
-        self.lock().lists.send_modify(|lists| Arc::make_mut(lists).provisioned = Some(provisioned));
+        let mut inner = self.lock();
+        if inner.lists().provisioned.as_ref() != Some(&provisioned) {
+            inner.edit_lists(|lists| lists.provisioned = Some(provisioned));
+        }
     }
 }
 
@@ -123,27 +127,60 @@ impl Inner {
         Arc::clone(&self.lists.borrow())
     }
 
+    /// Follows a change of the holders.
     pub(super) fn refresh(&mut self, now: Duration) {
-        self.refresh_from(&self.lists(), now);
+        self.refresh_or_keep(true, now);
     }
 
-    fn refresh_from(&mut self, before: &DeviceLists, now: Duration) {
-        self.allocations =
-            trace_holders::allocations(&self.boot.tracker, &self.tracer, &self.boot.claims);
+    /// The lists are kept if they `may_stand` by their inputs, and do so by their holders.
+    fn refresh_or_keep(&mut self, may_stand: bool, now: Duration) {
+        let held = trace_holders::allocations(&self.boot.tracker, &self.tracer, &self.boot.claims);
         let mut reserved = BTreeMap::new();
         for device in self.queued_claims.values().flat_map(|claim| &claim.devices) {
             *reserved.entry(device.gpu).or_default() += device.shares.len();
         }
-        let lists = device_plugin::update(&self.inputs, &self.allocations, &reserved, before, now);
+        let lists = self.lists();
+        let stands = may_stand
+            && reserved.is_empty()
+            && self.reserved.is_empty()
+            && device_plugin::stand_with_holders(&lists, &self.inputs, &self.allocations, &held);
+        (self.allocations, self.reserved) = (held, reserved);
+        if stands {
+            self.lists_kept_at = Some(now);
+        } else {
+            self.rebuild_lists(&lists, now);
+        }
+        let socket = self.driver_socket.clone();
+        let driver = DriverState::new(socket, &self.boot.claims, &self.inputs.shares);
+        if *self.driver.borrow() != driver {
+            self.driver.send_replace(driver);
+        }
+    }
+
+    fn rebuild_lists(&mut self, before: &DeviceLists, now: Duration) {
+        let lists =
+            device_plugin::update(&self.inputs, &self.allocations, &self.reserved, before, now);
         let cannot_record = self.save_failure.clone();
         self.lists.send_replace(Arc::new(DeviceLists { cannot_record, ..lists }));
-        let socket = self.driver_socket.clone();
-        self.driver.send_replace(DriverState::new(socket, &self.boot.claims, &self.inputs.shares));
+        self.lists_kept_at = None;
+    }
+
+    /// Brings the phases up to date, for a change after which they matter to the kubelet.
+    fn catch_up(&mut self) {
+        if let Some(kept_at) = self.lists_kept_at {
+            self.rebuild_lists(&self.lists(), kept_at);
+        }
+    }
+
+    pub(super) fn edit_lists(&mut self, edit: impl FnOnce(&mut DeviceLists)) {
+        self.catch_up();
+        self.lists.send_modify(|lists| edit(Arc::make_mut(lists)));
     }
 
     fn refused(&mut self, request: ContainerRequest, refusal: &Refusal, now: Duration) {
+        self.catch_up();
         let mut before = DeviceLists::clone(&self.lists());
         device_plugin::refused(&mut before, request, refusal, now);
-        self.refresh_from(&before, now);
+        self.rebuild_lists(&before, now);
     }
 }

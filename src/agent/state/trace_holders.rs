@@ -3,7 +3,7 @@
 use crate::dra::{self, Claims};
 use crate::model::{
     Allocation, Allocations, Container, Device, Holder, Holding, KubeletObservation, ListedDevice,
-    MONITOR_RESOURCE, Origin, Source,
+    MONITOR_RESOURCE, Offered, Origin, Source,
 };
 use crate::policy::AllocationTracker;
 use crate::stock::Tracer;
@@ -23,7 +23,7 @@ pub fn listed(tracer: &Tracer, observation: &KubeletObservation, is_complete: bo
         recorded: recorded.collect(),
         is_current: listing.is_some(),
         is_complete,
-        offered: allocatable.map(|ids| ids.iter().filter_map(|id| tracer.trace(id)).collect()),
+        offered: allocatable.map(|ids| Offered::new(ids.iter().filter_map(|id| tracer.trace(id)))),
         listed: listing.map(|listing| listing.containers.clone()).unwrap_or_default(),
         ..Allocations::default()
     }

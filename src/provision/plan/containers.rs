@@ -1,18 +1,20 @@
 //! Planning what the agent's own plugin and driver, and Docker and Podman, give to containers.
 
-use super::{Planner, Request, diff};
-use crate::model::{Advertise, Change, DeviceNode, Entry, Gpu, Holder, Output, Tree};
+use std::rc::Rc;
+
+use super::{Planner, Request};
+use crate::model::{Advertise, Change, DeviceNode, Entry, Gpu, Holder, Output, Tree, diff};
 use crate::provision::cdi::{self, CLAIMS_FILE, GPUS_FILE, SpecGpus};
 use crate::provision::nodes;
 
 impl<'a> Planner<'a> {
-    pub(super) fn open_nodes(&mut self, existing: &Tree) -> Tree {
+    pub(super) fn open_nodes(&mut self) -> Option<Rc<Tree>> {
         let Request { plugin, shares, .. } = self.request;
         let is_wanted = |mode| mode == Advertise::Builtin || plugin.has_monitors;
         let wanted = shares.present().filter(|shared| is_wanted(shared.advertise));
         let mut gpus: Vec<_> = wanted.map(|shared| &shared.gpu).collect();
         let is_by_plugin = |holder: &Holder| !holder.device.is_of(Advertise::Dra);
-        gpus.extend(self.kept(Output::OpenNodes, &gpus, existing, is_by_plugin));
+        gpus.extend(self.kept(Output::OpenNodes, &gpus, is_by_plugin));
         nodes::open_nodes(&self.nodes_of(&gpus), &self.actual.device_numbers)
     }
 
@@ -22,14 +24,14 @@ impl<'a> Planner<'a> {
         gpus.retain(|gpu| self.request.inventory.driver_files.of(gpu).needs_char_links);
         let mut wanted = nodes::char_links(&self.nodes_of(&gpus), &self.actual.device_numbers);
         let existing = match &self.actual.char_links {
-            Err(_) if wanted.is_empty() => None,
+            Err(_) if wanted.children.is_empty() => None,
             actual => self.readable(Output::CharLinks, actual),
         };
         let Some(existing) = existing else { return Vec::new() };
-        let (ours, foreign): (Tree, Tree) =
-            existing.clone().into_iter().partition(|(_, entry)| nodes::is_our_char_link(entry));
-        wanted.retain(|path, _| !foreign.contains_key(path));
-        diff(Output::CharLinks, &ours, &wanted)
+        let mut ours = existing.clone();
+        ours.children.retain(|_, link| nodes::is_our_char_link(&link.entry));
+        wanted.children.retain(|name, _| ours.get(name).is_some() || existing.get(name).is_none());
+        diff(Output::CharLinks, nodes::CHAR_LINKS, Some(&ours), Some(&wanted))
     }
 
     pub fn cdi_specs(&mut self) {
@@ -81,10 +83,7 @@ impl<'a> Planner<'a> {
     fn cdi_gpus(&mut self) -> SpecGpus<'a> {
         let Request { inventory, shares, claims, .. } = self.request;
         let shared: Vec<_> = shares.present().map(|shared| &shared.gpu).collect();
-        // Planning the aliases reports it if they cannot be read.
-        let aliases = self.actual.aliases.as_ref();
-        let mut kept =
-            self.kept(Output::CdiSpec, &shared, aliases.unwrap_or(&Tree::new()), |_| true);
+        let mut kept = self.kept(Output::CdiSpec, &shared, |_| true);
         // The kubelet lists a claim only some time after it has had it prepared.
         for gpu in inventory.gpus.iter().filter(|gpu| claims.gpus.contains(&gpu.id)) {
             kept.extend((!is_among(gpu, &shared) && !is_among(gpu, &kept)).then_some(gpu));
@@ -98,7 +97,6 @@ impl<'a> Planner<'a> {
         &mut self,
         output: Output,
         wanted: &[&Gpu],
-        existing: &Tree,
         counts: fn(&Holder) -> bool,
     ) -> Vec<&'a Gpu> {
         let own = self.holders.iter().filter(|holder| holder.device.is_own()).chain(self.monitors);
@@ -108,7 +106,7 @@ impl<'a> Planner<'a> {
             // A monitor was given every GPU that has world-accessible nodes.
             let nodes = self.nodes_of(&[gpu]);
             let mut open_nodes = nodes.iter().filter_map(DeviceNode::open_node);
-            let has_open_nodes = open_nodes.any(|path| existing.contains_key(&path));
+            let has_open_nodes = open_nodes.any(|path| self.actual.has_open_node(&path));
             let mut holders = own.clone();
             holders.retain(|holder| holder.device.gpu.map_or(has_open_nodes, |id| id == gpu.id));
             let is_kept = !holders.is_empty() || (has_open_nodes && self.awaits_answer(output));

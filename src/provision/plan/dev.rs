@@ -1,9 +1,10 @@
 //! Planning everything in /dev: aliases, device nodes and symlinks.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
-use super::{Planner, diff};
-use crate::model::{DeviceNode, Holder, Inventory, Output, ShareId, SharedGpu};
+use super::Planner;
+use crate::model::{DeviceNode, Holder, Inventory, Output, ShareId, SharedGpu, Tree, diff};
 use crate::provision::aliases;
 use crate::provision::nvidia_links::{self, Dev, Occupants};
 
@@ -51,22 +52,35 @@ impl Planner<'_> {
             let wanted = self.links(&dev);
             shares.extend(wanted.values());
             let wanted = nvidia_links::tree(&wanted, gpus);
-            links = diff(Output::NvidiaLinks, &dev.replaceable(actual), &wanted);
+            let existing = dev.replaceable(actual);
+            links =
+                diff(Output::NvidiaLinks, nvidia_links::DIRECTORY, Some(&existing), Some(&wanted));
         }
         links.extend(self.char_links());
         self.plan.changes.extend(links.extract_if(.., |change| change.after.is_none()));
         if let Some(existing) = self.readable(Output::Aliases, &self.actual.aliases) {
-            let keep_directories = !self.request.cleaning && !existing.is_empty();
-            let mut wanted = aliases::tree(&shares, gpus, keep_directories);
-            wanted.append(&mut self.open_nodes(existing));
-            for mut change in diff(Output::Aliases, existing, &wanted) {
+            let wanted = self.own_directory(&shares, existing.is_some());
+            let mut changes =
+                diff(Output::Aliases, aliases::TOP, existing.as_deref(), wanted.as_ref());
+            for change in &mut changes {
                 if change.path.starts_with(DeviceNode::OPEN_NODES) {
                     change.output = Output::OpenNodes;
                 }
-                self.plan.changes.push(change);
             }
+            self.plan.changes.append(&mut changes);
         }
         self.plan.changes.extend(links.into_iter().chain(later_changes));
+    }
+
+    /// Returns the wanted /dev/gpushare. Once it `exists`, it keeps the directory of the shares even
+    /// without any, for a pod that mounts it.
+    fn own_directory(&mut self, shares: &BTreeSet<ShareId>, exists: bool) -> Option<Tree> {
+        let shares = aliases::tree(shares, &self.request.inventory.gpus);
+        let has_shares = !shares.children.is_empty() || (exists && !self.request.cleaning);
+        let shares = has_shares.then(|| (aliases::SHARES, Rc::new(shares)));
+        let open_nodes = self.open_nodes().map(|nodes| (aliases::OPEN, nodes));
+        Some(Tree::directory(shares.into_iter().chain(open_nodes)))
+            .filter(|top| !top.children.is_empty())
     }
 
     fn is_present(&self, share: ShareId) -> bool {
@@ -75,7 +89,7 @@ impl Planner<'_> {
 
     /// Adds to `shares` those that are no longer wanted, but whose aliases a pod may still need.
     fn keep_held_shares(&mut self, shares: &mut BTreeSet<ShareId>) {
-        let existing = self.actual.alias_shares();
+        let existing = &self.actual.alias_shares;
         let mut kept = BTreeSet::new();
         for holder in self.holders {
             let device = &holder.device;
@@ -96,8 +110,8 @@ impl Planner<'_> {
             kept.extend(unwanted);
         }
         shares.append(&mut kept);
-        let mut unwanted = existing;
-        unwanted.retain(|share| self.is_present(*share) && !shares.contains(share));
+        let unwanted = existing.difference(shares).filter(|share| self.is_present(**share));
+        let unwanted = Vec::from_iter(unwanted.copied());
         if !unwanted.is_empty() && self.awaits_answer(Output::Aliases) {
             shares.extend(unwanted);
         }

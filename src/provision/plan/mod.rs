@@ -14,7 +14,7 @@ use super::{ActualOutputs, Ledger, cdi, write_failed};
 use crate::host;
 use crate::model::{
     Allocations, Change, DeviceName, Entry, Finding, GpuId, Holder, Inventory, Labels, Level,
-    Output, Shares, Tree, Variables, waiting_for, waiting_for_kubelet,
+    Output, Shares, Variables, waiting_for, waiting_for_kubelet,
 };
 
 /// What a plan should achieve.
@@ -175,10 +175,6 @@ impl<'a> Planner<'a> {
         }
     }
 
-    pub fn change_tree(&mut self, output: Output, existing: &Tree, wanted: &Tree) {
-        self.plan.changes.extend(diff(output, existing, wanted));
-    }
-
     pub fn report(&mut self, findings: impl IntoIterator<Item = Finding>) {
         self.plan.findings.extend(findings);
     }
@@ -193,15 +189,4 @@ impl<'a> Planner<'a> {
     pub fn readable<T>(&mut self, output: Output, actual: &'a host::Result<T>) -> Option<&'a T> {
         actual.as_ref().map_err(|error| self.block(write_failed(output, error))).ok()
     }
-}
-
-/// Removals come first and from the inside out, then the rest from the outside in.
-fn diff(output: Output, existing: &Tree, wanted: &Tree) -> Vec<Change> {
-    let gone = existing.keys().rev().filter(|path| !wanted.contains_key(*path));
-    let new = wanted.keys().filter(|path| existing.get(*path) != wanted.get(*path));
-    let change = |path: &PathBuf| {
-        let (before, after) = (existing.get(path).cloned(), wanted.get(path).cloned());
-        Change { output, path: path.clone(), before, after }
-    };
-    gone.chain(new).map(change).collect()
 }

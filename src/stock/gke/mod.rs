@@ -15,8 +15,8 @@ use crate::config::Settings;
 use crate::containers::Process;
 use crate::host::Host;
 use crate::model::{
-    Change, Code, Device, DeviceName, Finding, InputKind, MigId, Output, Plugin, PluginInput,
-    PluginProcess, PluginSpec, Plugins, SharedGpu, Snapshot, Vendor,
+    Change, Code, Device, DeviceName, Finding, InputKind, MigId, Offered, Output, Plugin,
+    PluginInput, PluginProcess, PluginSpec, Plugins, SharedGpu, Snapshot, Vendor,
 };
 
 /// Only GKE's node images have this directory.
@@ -111,7 +111,8 @@ impl StockPlugin for Gke {
 
     /// Only the kubelet's device list distinguishes the old plugin from the new one.
     fn diagnose(&self, snapshot: &Snapshot, plugins: &Plugins, links: usize) -> Option<Finding> {
-        match snapshot.allocations.offered.as_deref().unwrap_or_default() {
+        let offered = Vec::from_iter(snapshot.allocations.offered.iter().flat_map(Offered::all));
+        match offered.as_slice() {
             _ if !plugins.runs(SPEC) || links == 0 => None,
             [] => Some(Code::LinksUnusable.warning(
                 "GKE's plugin can use the /dev/nvidiaN symlinks only if it is from before April 2025, \

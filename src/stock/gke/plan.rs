@@ -47,7 +47,7 @@ fn decide(planner: &mut InputPlanner, had_edits: bool, kept: &mut Option<Kept>) 
         Replicas::Unwanted if had_edits => None,
         Replicas::Unwanted | Replicas::Undecided => return None,
     };
-    planner.readable()?;
+    planner.is_readable().then_some(())?;
     let (existing, force) = (planner.file(), planner.outputs.request.force);
     let edits = planner.outputs.plan.ledger.gke_config.clone();
     let outcome_for = |count| edit::wanted(existing, &edits, count, force);

@@ -10,7 +10,7 @@ use crate::stock::replicas::{Counts, replication_of};
 use crate::stock::{InputPlanner, StockPlugin};
 
 pub fn config_file(planner: &mut InputPlanner) {
-    if planner.readable().is_none() {
+    if !planner.is_readable() {
         return;
     }
     let file = planner.outputs.own_file(planner.output(), FILE, planner.file(), config::is_ours);

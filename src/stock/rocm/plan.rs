@@ -1,19 +1,23 @@
 //! Planning the view, which has a count for each GPU.
 
 use super::view;
-use crate::model::{Advertise, Gpu, Holder, MAX_SHARES_PER_GPU, Replicas, Shares, Tree, Vendor};
+use crate::model::{Advertise, Gpu, Holder, MAX_SHARES_PER_GPU, Replicas, Shares, Vendor};
 use crate::provision::Request;
 use crate::stock::InputPlanner;
 
 pub fn plan(planner: &mut InputPlanner) {
-    let Some(existing) = planner.readable() else { return };
+    if !planner.is_readable() {
+        return;
+    }
+    let existing = planner.tree();
     let (Request { shares, inventory, .. }, output) = (planner.outputs.request, planner.output());
     let amd = inventory.gpus.iter().filter(|gpu| gpu.vendor == Vendor::Amd);
     let (mut gpus, mut is_held) = (Vec::new(), false);
     for gpu in amd {
-        let (count, current) = (wanted_count(shares, gpu), view::count_in(existing, gpu));
+        let (count, current) =
+            (wanted_count(shares, gpu), existing.map_or(0, |view| view::count_in(view, gpu)));
         // A view that was emptied while the driver was away comes back large enough.
-        let was_emptied = current == 0 && !existing.is_empty();
+        let was_emptied = current == 0 && existing.is_some();
         let dropped = count..if was_emptied { MAX_SHARES_PER_GPU } else { current };
         let dropped_index = |holder: &Holder| {
             let share = holder.device.share.filter(|share| share.gpu == gpu.id)?;
@@ -34,11 +38,11 @@ pub fn plan(planner: &mut InputPlanner) {
         gpus.extend((!indexes.is_empty()).then_some((gpu, indexes)));
     }
     let is_wanted =
-        has_stock_gpus(shares) || is_held || (!existing.is_empty() && planner.is_still_read());
+        has_stock_gpus(shares) || is_held || (existing.is_some() && planner.is_still_read());
     let boot_id = &planner.outputs.actual.boot_id;
-    let wanted = if is_wanted { view::view(&gpus, boot_id) } else { Tree::new() };
+    let wanted = is_wanted.then(|| view::view(&gpus, boot_id));
     planner.fingerprint(&wanted);
-    planner.outputs.change_tree(output, existing, &wanted);
+    planner.put_tree(wanted.as_ref());
 }
 
 /// Whether an AMD GPU, usable yet or not, is meant for the plugin.

@@ -2,44 +2,47 @@
 //!
 //! The plugin takes each entry of `/sys/module/amdgpu/drivers/pci:amdgpu` for a GPU.
 
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::Path;
+use std::rc::Rc;
 
-use super::VIEW;
 use crate::model::{Entry, Gpu, InputKind, MAX_SHARES_PER_GPU, Tree};
 
-pub const KIND: InputKind = InputKind::Directory { entries: ENTRIES };
+pub const KIND: InputKind = InputKind::Directory { watched: &[ENTRIES, PARTITIONS] };
 const ENTRIES: &str = "amdgpu/drivers/pci:amdgpu";
+/// It is within what the plugin mounts, and sorts, and so is written, before the entries.
+const PARTITIONS: &str = "amdgpu/drivers/partitions";
 /// What the plugin reads of a partition, besides its `drm` directory.
 const PARENTS_FILES: [&str; 3] =
     ["numa_node", "current_compute_partition", "current_memory_partition"];
 
 /// `gpus` are the GPUs to offer, each with the indexes of its shares.
 pub fn view(gpus: &[(&Gpu, Vec<u32>)], boot_id: &str) -> Tree {
-    let top = Path::new(VIEW);
-    let directory = top.join(ENTRIES);
-    let skeleton = directory.ancestors().take_while(|path| path.starts_with(top));
-    let mut tree: Tree = skeleton.map(|path| (path.into(), Entry::Directory)).collect();
-    for (gpu, indexes) in gpus {
-        tree.extend(entries(&directory, gpu, indexes));
-    }
+    let entries = Tree::directory(gpus.iter().flat_map(|(gpu, indexes)| entries(gpu, indexes)));
+    let partitions = Tree::directory(gpus.iter().filter_map(|(gpu, _)| partition(gpu)));
+    let partitions = (!partitions.children.is_empty()).then(|| ("partitions", Rc::new(partitions)));
+    let drivers = Tree::directory(partitions.into_iter().chain([("pci:amdgpu", Rc::new(entries))]));
+    let module = Tree::directory([("drivers", Rc::new(drivers))]);
+    let mut tree = Tree::directory([("amdgpu", Rc::new(module))]);
     if !gpus.is_empty() {
+        let file = |text: String| Tree::leaf(Entry::File(text.into()));
         // The view outlives a reboot. This sorts, and so is written, after the entries.
-        tree.insert(top.join("boot_id"), Entry::File(format!("{boot_id}\n").into()));
+        tree.children.insert("boot_id".into(), file(format!("{boot_id}\n")));
         // The plugin reads node numbers once, so new numbers must count as a new input.
         let nodes = gpus.iter().flat_map(|(gpu, _)| gpu.nodes.iter().map(|node| (gpu.id, node)));
-        let nodes: String = nodes.map(|(id, node)| format!("{id} {}\n", node.display())).collect();
-        tree.insert(top.join("nodes"), Entry::File(nodes.into()));
+        let nodes = nodes.map(|(id, node)| format!("{id} {}\n", node.display())).collect();
+        tree.children.insert("nodes".into(), file(nodes));
     }
     tree
 }
 
 /// How many shares of `gpu` an existing view offers.
 pub fn count_in(view: &Tree, gpu: &Gpu) -> u32 {
-    let directory = Path::new(VIEW).join(ENTRIES);
-    let has_card = view.contains_key(&directory.join(card_name(gpu)));
-    let start = directory.join(format!("{}-share", base_name(gpu)));
-    let paths = view.range(start.clone()..).map(|(path, _)| path);
-    let indexes = paths.map_while(|path| path.to_str()?.strip_prefix(start.to_str()?));
+    let Some(entries) = view.get(ENTRIES) else { return 0 };
+    let has_card = entries.get(card_name(gpu)).is_some();
+    let start = format!("{}-share", base_name(gpu));
+    let names = entries.children.range(OsString::from(&start)..).map(|(name, _)| name);
+    let indexes = names.map_while(|name| name.to_str()?.strip_prefix(&start));
     let highest = indexes.filter_map(|index| index.parse::<u32>().ok()).max();
     highest.map_or(has_card.into(), |index| index.saturating_add(1).min(MAX_SHARES_PER_GPU))
 }
@@ -56,23 +59,23 @@ fn base_name(gpu: &Gpu) -> String {
     }
 }
 
-fn entries(directory: &Path, gpu: &Gpu, indexes: &[u32]) -> Vec<(PathBuf, Entry)> {
-    let name = base_name(gpu);
-    let share = |index| directory.join(format!("{name}-share{index}"));
-    let Some(partition) = &gpu.partition_directory else {
-        let paths = indexes
-            .iter()
-            .map(|&index| if index == 0 { directory.join(&name) } else { share(index) });
-        return paths.map(|path| (path, Entry::Symlink(gpu.pci_directory.clone()))).collect();
+/// Returns the directory that all the entries of a partition lead to.
+fn partition(gpu: &Gpu) -> Option<(String, Rc<Tree>)> {
+    let drm = ("drm", Tree::symlink(gpu.partition_directory.as_ref()?.join("drm")));
+    let files = PARENTS_FILES.map(|file| (file, Tree::symlink(gpu.pci_directory.join(file))));
+    Some((base_name(gpu), Rc::new(Tree::directory(files.into_iter().chain([drm])))))
+}
+
+fn entries(gpu: &Gpu, indexes: &[u32]) -> impl Iterator<Item = (String, Rc<Tree>)> {
+    let (name, is_partition) = (base_name(gpu), gpu.partition_directory.is_some());
+    let link = match is_partition {
+        true => Tree::symlink(format!("../partitions/{name}")),
+        false => Tree::symlink(&gpu.pci_directory),
     };
-    // The plugin finds `amdgpu_xcp_N` by itself, but not the `amdgpu_xcp.N` of other kernels.
-    let first = u32::from(name.contains("amdgpu_xcp_"));
-    let mut entries = Vec::new();
-    for entry in indexes.iter().copied().filter(|index| *index >= first).map(share) {
-        entries.push((entry.join("drm"), Entry::Symlink(partition.join("drm"))));
-        let link = |file| (entry.join(file), Entry::Symlink(gpu.pci_directory.join(file)));
-        entries.extend(PARENTS_FILES.map(link));
-        entries.push((entry, Entry::Directory));
-    }
-    entries
+    indexes.iter().filter_map(move |index| match index {
+        0 if !is_partition => Some((name.clone(), Rc::clone(&link))),
+        // The plugin finds `amdgpu_xcp_N` by itself, but not the `amdgpu_xcp.N` of other kernels.
+        0 if name.contains("amdgpu_xcp_") => None,
+        _ => Some((format!("{name}-share{index}"), Rc::clone(&link))),
+    })
 }

@@ -2,7 +2,6 @@
 
 mod daemon;
 mod disk;
-mod driver;
 mod fakes;
 mod node;
 mod run;
@@ -12,9 +11,9 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use crate::peers::Driver;
 pub use daemon::Daemon;
 pub use disk::SmallDisk;
-pub use driver::Driver;
 pub use fakes::{Nvml, Plugin};
 pub use node::Node;
 pub use run::Run;

@@ -1,10 +1,12 @@
 //! The kubelet's side of the DRA API.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use tonic::transport::{Channel, Endpoint};
 
-use super::eventually;
+use super::background::Background;
 use crate::hosts::Host;
-use crate::peers::background::Background;
 
 mod api {
     include!(concat!(env!("OUT_DIR"), "/k8s.io.kubelet.pkg.apis.dra.v1.rs"));
@@ -22,12 +24,11 @@ impl Driver {
     pub fn connect(host: &Host, kubelet_root: &str) -> Self {
         let socket = host.path(&format!("{kubelet_root}/plugins_registry/gpushare.io@reg.sock"));
         let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).unwrap();
-        let (background, mut channel) = (Background::start(), None);
-        eventually("the driver listens", || {
-            channel = background.run(endpoint.connect()).ok();
-            channel.is_some()
-        });
-        let channel = channel.unwrap();
+        let background = Background::start();
+        let attempt = |_| {
+            background.run(endpoint.connect()).map_err(|_| sleep(Duration::from_millis(2))).ok()
+        };
+        let channel = (0..20_000).find_map(attempt).unwrap();
         Self(Client::new(channel.clone()), background, channel)
     }
 
