@@ -91,7 +91,10 @@ impl Registration {
     /// Does whatever is due. A resource that is not in `lists` gets a last, empty device list.
     pub async fn maintain(&mut self, host: &Host, lists: &Arc<DeviceLists>) {
         let resource = lists.resources.get(&self.resource);
-        if let Some(socket) = &self.socket {
+        // Each send has the streams build their list, and every admission wakes this loop.
+        if let Some(socket) = &self.socket
+            && !Arc::ptr_eq(&socket.lists.borrow(), lists)
+        {
             socket.lists.send_replace(Arc::clone(lists));
         }
         // The socket is kept, since closing our stream would close the rival's too.
