@@ -89,5 +89,7 @@ fn gpu_of_entry<'a>(entry: &str, tracer: &'a Tracer) -> Option<&'a Gpu> {
         return tracer.find(|gpu| gpu.id.pci == pci && gpu.partition_directory.is_none());
     };
     let device = entry.get(start..)?;
-    tracer.find(|gpu| gpu.partition_directory.as_ref().is_some_and(|path| path.ends_with(device)))
+    // Comparing paths by their components would take most of the time on a large node.
+    let is_its = |path: &Path| path.as_os_str().as_encoded_bytes().ends_with(device.as_bytes());
+    tracer.find(|gpu| gpu.partition_directory.as_deref().is_some_and(is_its))
 }
