@@ -161,8 +161,10 @@ fn prometheus() {
     eventually("an alert is pending", || query("ALERTS").contains("GpushareOverBudget"));
     sh("kubectl gpushare pods").lines().for_each(|line| println!("measured: {line}"));
 
-    let reasons =
-        |object| format!("kubectl describe {object} | grep -oE ' GPU[A-Z][A-Za-z]+ ' | xargs");
+    // kubectl lists Events of the same second in any order.
+    let reasons = |object| {
+        format!("kubectl describe {object} | grep -oE ' GPU[A-Z][A-Za-z]+ ' | sort | xargs")
+    };
     wait_for_output(&reasons("pod greedy"), "GPUOverBudget");
     idle.unplug(host);
     chart::wake_agent();
