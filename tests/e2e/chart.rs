@@ -4,6 +4,7 @@ use crate::Scenario;
 use crate::agent::allocatable;
 use crate::fake_host::{mount_fake_host, start_driver_container};
 use crate::hosts::Card;
+use crate::kubernetes::has_dra;
 use crate::shell::{SHIPPED, eventually, fails, sh, try_sh, wait_for_output};
 
 pub const ALL: &[Scenario] = &[
@@ -23,7 +24,7 @@ pub const KUBECTL: &str = "kubectl -n kube-system";
 pub const HELM: &str = "helm -n kube-system";
 pub const AGENTS: &str = "-l app.kubernetes.io/instance=gpushare-agent";
 pub const LINKS: &str = "find /dev -maxdepth 1 -lname 'gpushare/*' | wc -l";
-const LINK_STAMPS: &str = r"find /dev/nvidia* /dev/gpushare -printf '%p %i %C@\n' | sort";
+pub const LINK_STAMPS: &str = r"find /dev/nvidia* /dev/gpushare -printf '%p %i %C@\n' | sort";
 pub const OUR_LABELS: &str = "kubectl get node rig -o json | jq -c '.metadata.labels | with_entries(\
                           select(.key | startswith(\"gpushare\")))'";
 
@@ -67,9 +68,9 @@ pub fn assert_clean() {
                  /etc/kubernetes ! -type d -path '*gpushare*'; find /dev -name 'gpushare*'";
     assert_eq!([sh(LINKS), sh(files)], ["0", ""]);
     let kinds = "all,configmaps,serviceaccounts,roles,rolebindings,clusterroles,\
-                 clusterrolebindings,deviceclasses,resourceslices,\
-                 validatingadmissionpolicies,validatingadmissionpolicybindings";
-    wait_for_output(&format!("kubectl get {kinds} -A -o name | grep gpushare || true"), "");
+                 clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings";
+    let of_dra = if has_dra() { ",deviceclasses,resourceslices" } else { "" };
+    wait_for_output(&format!("kubectl get {kinds}{of_dra} -A -o name | sed -n /gpushare/p"), "");
 }
 
 pub fn edit_config(toml: &str) {

@@ -4,8 +4,10 @@ use crate::Scenario;
 use crate::chart::{self, KUBECTL};
 use crate::fake_host::{mount_fake_host, start_driver_container};
 use crate::hosts::{Card, Host};
+use crate::kubernetes::can_run_in_dra;
 use crate::pods::{self, apply, exec, gpus_of, opened_by, wait_for_pods};
 use crate::shell::{fails, sh, wait_for_output};
+use crate::workload::{Spec, create};
 
 pub const CONSUMABLE: &str = "DRAConsumableCapacity=true";
 pub const EXTENDED: &str = "DRAConsumableCapacity=true,DRAExtendedResource=true";
@@ -13,16 +15,17 @@ pub const EXTENDED: &str = "DRAConsumableCapacity=true,DRAExtendedResource=true"
 pub const ALL: &[Scenario] = &[
     Scenario::on_node("dra: outages cost no pod, with consumable capacity", outages)
         .with_gates(CONSUMABLE),
-    Scenario::on_node("dra: outages cost no pod, without it", outages),
+    Scenario::on_node("dra: outages cost no pod, without it", outages).needing_dra(),
     Scenario::on_node(
         "dra: 63 partitions and an idle minute, with consumable capacity",
         partitions,
     )
     .with_gates(CONSUMABLE),
-    Scenario::on_node("dra: 63 partitions and an idle minute, without it", partitions),
+    Scenario::on_node("dra: 63 partitions and an idle minute, without it", partitions)
+        .needing_dra(),
     Scenario::on_node("dra: sidecar, selection and admin, with consumable capacity", claims)
         .with_gates(CONSUMABLE),
-    Scenario::on_node("dra: sidecar, selection and admin, without it", claims),
+    Scenario::on_node("dra: sidecar, selection and admin, without it", claims).needing_dra(),
     Scenario::on_node("dra: memory, shares and distinct GPUs", capacity).with_gates(CONSUMABLE),
 ];
 
@@ -52,6 +55,20 @@ pub fn install(cards: &[Card], shares: u32) -> &'static Host {
 
 fn is_consumable() -> bool {
     sh("cat /run/rig/feature-gates") == CONSUMABLE
+}
+
+/// Installs in `dra`, or in `builtin` on a Kubernetes without it, and starts the pod `holder`.
+pub fn install_with_holder() {
+    let radeon = &cards()[2..];
+    if can_run_in_dra("the claim, for which a share in builtin stands in") {
+        install(radeon, 4);
+        one_gpu("holder");
+    } else {
+        mount_fake_host(&[&radeon[0]]);
+        chart::install("--set advertise=builtin,nodeLabels=true,shares=4");
+        create([Spec::asking_for("gpushare.io/amd", 1).pod("holder")]);
+    }
+    wait_for_pods(1, 0);
 }
 
 pub fn one_gpu(name: &str) {

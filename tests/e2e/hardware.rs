@@ -9,13 +9,14 @@ use crate::dra::{self, CONSUMABLE, SLICES};
 use crate::fake_host::{build_nvml, mount_fake_host, start_driver_container};
 use crate::hosts::mig::ONE_LARGE_THREE_SMALL;
 use crate::hosts::{Card, Host};
+use crate::kubernetes::{can_run_in_dra, has_dra};
 use crate::pods::{self, apply, exec, gpus_of, opened_by, wait_for_pods};
 use crate::shell::{sh, wait_for_output};
 use crate::workload::{Spec, create};
 
 pub const ALL: &[Scenario] = &[
     Scenario::on_node("hardware: pods share MIG instances, and a claim picks one", mig)
-        .with_gates(CONSUMABLE),
+        .with_gates_if_dra(CONSUMABLE),
     Scenario::on_node("hardware: doctor names what keeps the libraries from a pod", libraries),
     Scenario::on_node("hardware: the chart runs on a read-only /etc", read_only_etc),
     Scenario::on_node("hardware: a GPU's fault shows in its pod's status", health)
@@ -41,7 +42,8 @@ fn mig() {
     sh(&format!("cp {} /run/cdi; echo ok >/run/cdi/nvml", host.path("/nvml.mig").display()));
     let variables = json!([{"name": "FAKE_NVML", "value": "/host/run/cdi/nvml"}]);
     chart::install(&format!(
-        "--set shares=2,advertise=builtin,dra=true,nodeLabels=true --set 'config=share_mig = true' --set-json 'env={variables}'"
+        "--set shares=2,advertise=builtin,dra={},nodeLabels=true --set 'config=share_mig = true' --set-json 'env={variables}'",
+        has_dra()
     ));
     allocatable(SMALL, 6);
     allocatable(LARGE, 2);
@@ -67,6 +69,9 @@ fn mig() {
     }
     seen.sort_unstable();
     assert_eq!(seen, [2, 2, 7, 7, 8, 8, 9, 9]);
+    if !can_run_in_dra("the claim") {
+        return;
+    }
 
     sh("kubectl delete pods --all");
     chart::upgrade("--set advertise=dra");

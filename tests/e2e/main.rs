@@ -23,6 +23,7 @@ mod fake_host;
 mod fleet;
 mod hardware;
 mod kubelet;
+mod kubernetes;
 mod monitoring;
 mod packages;
 mod pods;
@@ -51,10 +52,14 @@ const DIAGNOSTICS: &str = "kubectl get pods -A -o wide; kubectl events -A --type
                          | grep -v ClusterDNS | tail -n 30; \
                          tail -n 30 /var/log/pods/*gpushare*/*/*.log /run/rig/log/agent.log || true";
 
+/// Provides what a scenario needs, or returns the reason to skip it.
+type Need = fn() -> Result<(), String>;
+
 pub struct Scenario {
     name: &'static str,
     /// The Kubernetes node's feature gates. `None` for a scenario that needs no node.
     gates: Option<&'static str>,
+    needs: &'static [Need],
     /// The directory in which the node's logs are kept afterwards.
     logs: Option<&'static str>,
     run: fn(),
@@ -62,10 +67,24 @@ pub struct Scenario {
 
 impl Scenario {
     const fn on_node(name: &'static str, run: fn()) -> Self {
-        Self { name, gates: Some(""), logs: None, run }
+        Self { name, gates: Some(""), needs: &[], logs: None, run }
     }
 
+    const fn needing(self, needs: &'static [Need]) -> Self {
+        Self { needs, ..self }
+    }
+
+    const fn needing_dra(self) -> Self {
+        self.needing(&[kubernetes::require_dra])
+    }
+
+    /// Every gate that a scenario sets is one of DRA's.
     const fn with_gates(self, gates: &'static str) -> Self {
+        self.with_gates_if_dra(gates).needing_dra()
+    }
+
+    /// For a scenario that also runs without DRA, and then skips only a part.
+    const fn with_gates_if_dra(self, gates: &'static str) -> Self {
         Self { gates: Some(gates), ..self }
     }
 
@@ -74,7 +93,13 @@ impl Scenario {
     }
 
     const fn plain(name: &'static str, run: fn()) -> Self {
-        Self { name, gates: None, logs: None, run }
+        Self { name, gates: None, needs: &[], logs: None, run }
+    }
+
+    /// Whether the scenario can run. If not, this prints why.
+    fn meets_needs(&self) -> bool {
+        let outcome = self.needs.iter().try_for_each(|need| need());
+        outcome.inspect_err(|reason| println!("SKIPPED: {}\n    {reason}", self.name)).is_ok()
     }
 
     /// Runs the scenario in a new process, and prints its verdict. A failure also shows all output.
@@ -88,6 +113,7 @@ impl Scenario {
                 command.args(["--logs", logs]);
                 println!("{}: the logs are in {logs}", self.name);
             }
+            let gates = if kubernetes::has_dra() { gates } else { "" };
             command.args(["--feature-gates", gates]).arg(&this);
         }
         let output = command.args([INSIDE, self.name]).output().unwrap();
@@ -132,6 +158,7 @@ fn main() -> ExitCode {
     ];
     let all = all.into_iter().flatten();
     let argument = |position| env::args().nth(position).unwrap_or_default();
+    let is_picked = |scenario: &&Scenario| scenario.name.contains(&argument(2));
     let has_passed = match argument(1).as_str() {
         stock::plugin::ARGUMENT => stock::plugin::serve(),
         INSIDE => all
@@ -140,15 +167,17 @@ fn main() -> ExitCode {
             .find(|scenario| scenario.name == argument(2))
             .unwrap()
             .run_inside(),
-        SOAK => start_all(soak::ALL.iter().filter(|scenario| scenario.name.contains(&argument(2)))),
-        VM => start_all(packages::IN_VM.iter()),
+        SOAK => start_all(soak::ALL.iter().filter(is_picked)),
+        VM => start_all(packages::IN_VM.iter().filter(is_picked)),
         filter => start_all(all.filter(|scenario| scenario.name.contains(filter))),
     };
     if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn start_all<'a>(scenarios: impl Iterator<Item = &'a Scenario> + Send) -> bool {
-    let queue = Mutex::new(scenarios);
+fn start_all<'a>(scenarios: impl Iterator<Item = &'a Scenario>) -> bool {
+    // A need can take a build, whose load would make running scenarios time out.
+    let (ready, skipped): (Vec<_>, Vec<_>) = scenarios.partition(|scenario| scenario.meets_needs());
+    let queue = Mutex::new(ready.into_iter());
     let next = || queue.lock().unwrap().next();
     let work = || std::iter::from_fn(next).map(Scenario::start).collect::<Vec<_>>();
     let verdicts: Vec<_> = thread::scope(|scope| {
@@ -156,6 +185,8 @@ fn start_all<'a>(scenarios: impl Iterator<Item = &'a Scenario> + Send) -> bool {
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
     });
     let passed = verdicts.iter().filter(|has_passed| **has_passed).count();
-    println!("e2e: {passed} passed, {} failed", verdicts.len() - passed);
-    passed > 0 && passed == verdicts.len()
+    let (failed, skipped) = (verdicts.len() - passed, skipped.len());
+    let version = &*kubernetes::VERSION;
+    println!("e2e: {passed} passed, {failed} failed, {skipped} skipped, on Kubernetes {version}");
+    passed + skipped > 0 && failed == 0
 }

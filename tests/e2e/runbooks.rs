@@ -9,6 +9,7 @@ use crate::dra::EXTENDED;
 use crate::fake_host::{install_gke_driver, mount_fake_host};
 use crate::fleet::{FIRST, OWN, SECOND, two_t4, wait_for_live_pods};
 use crate::hosts::Card;
+use crate::kubernetes::{can_run_in_dra, has_dra};
 use crate::pods::{fingerprint, gpus_of, running};
 use crate::shell::{sh, wait_for_output};
 use crate::stock::plugin;
@@ -16,8 +17,14 @@ use crate::workload::{Spec, object, try_create};
 
 pub const ALL: &[Scenario] = &[
     Scenario::on_node("runbooks: from a stock plugin to builtin and to dra, and back", modes)
-        .with_gates(EXTENDED),
+        .with_gates_if_dra(EXTENDED),
     Scenario::on_node("runbooks: replacing a GPU, and upgrading the driver", hardware),
+];
+
+/// What the runbook says to leave out "for `builtin` alone".
+const FOR_DRA: [&str; 2] = [
+    "--set dra=true,extendedResources.nvidia=nvidia.com/gpu",
+    "[[gpu]]\nmatch = { node_selector = { gpu-mode = \"dra\" }, vendor = \"nvidia\" }\nadvertise = \"dra\"\n",
 ];
 
 /// Returns a function for each block of commands under `heading`.
@@ -27,6 +34,8 @@ fn steps<const N: usize>(heading: &str) -> [impl Fn(); N] {
         sections.find(|section| section.starts_with(heading)).unwrap().split("```sh\n").skip(1);
     let blocks = Vec::from_iter(blocks.map(|block| block.split("```").next().unwrap()));
     <[_; N]>::try_from(blocks).unwrap().map(|block| {
+        let left_out = FOR_DRA.iter().filter(|_| !has_dra());
+        let block = left_out.fold(block.to_owned(), |block, text| block.replace(text, ""));
         move || {
             println!("{}", sh(&format!("NODE=rig GPU={FIRST} PLUGIN=stock-plugin\n{block}")));
         }
@@ -123,7 +132,7 @@ fn modes() {
     assert!(running().contains(&first));
     if std::env::var_os("QUICK").is_some() {
         println!("SKIPPED the move to dra, which waits five minutes: QUICK is set");
-    } else {
+    } else if can_run_in_dra("the move to dra") {
         to_dra();
         runs_in("dra", 2);
     }

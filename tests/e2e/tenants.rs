@@ -8,6 +8,7 @@ use crate::chart::{self, AGENTS, KUBECTL};
 use crate::dra::{self, CONSUMABLE, EXTENDED};
 use crate::fake_host::mount_fake_host;
 use crate::hosts::Card;
+use crate::kubernetes::has_dra;
 use crate::pods::{EXAMPLES, exec};
 use crate::shell::{eventually, fails, sh, try_sh, wait_for_output};
 use crate::workload::{Spec, create, object, template};
@@ -24,11 +25,14 @@ const TENANT: &str = "kubectl -n tenant --as tenant";
 
 /// Adds the namespace `tenant`, and a user who may edit what is in it and nothing else.
 fn add_restricted_tenant() {
-    sh("kubectl create namespace tenant
+    let of_dra = if has_dra() { ",resourceclaimtemplates" } else { "" };
+    sh(&format!(
+        "kubectl create namespace tenant
         kubectl label namespace tenant pod-security.kubernetes.io/enforce=restricted
-        kubectl -n tenant create role all --verb '*' --resource pods,deployments,resourceclaimtemplates
+        kubectl -n tenant create role all --verb '*' --resource pods,deployments{of_dra}
         kubectl -n tenant create rolebinding all --role all --user tenant
-        ctr images tag localhost/busybox:rig docker.io/library/busybox:1.37");
+        ctr images tag localhost/busybox:rig docker.io/library/busybox:1.37"
+    ));
     wait_for_output("kubectl -n tenant get serviceaccounts -o name", "serviceaccount/default");
 }
 

@@ -8,6 +8,7 @@ use crate::chart::{self, HELM, KUBECTL, LINKS, OUR_LABELS, assert_clean, label};
 use crate::dra::{self, CONSUMABLE, SLICES, one_gpu};
 use crate::fake_host::mount_fake_host;
 use crate::hosts::Card;
+use crate::kubernetes::can_run_in_dra;
 use crate::pods::{fingerprint, wait_for_pods};
 use crate::shell::{sh, try_sh, wait_for_output};
 use crate::workload::{Spec, create};
@@ -87,7 +88,13 @@ fn unfinished() {
 }
 
 fn dead_nodes() {
-    dra::install(&dra::cards()[..1], 4);
+    let has_slices = can_run_in_dra("the slices of a dead node");
+    if has_slices {
+        dra::install(&dra::cards()[..1], 4);
+    } else {
+        mount_fake_host(&[&dra::cards()[0]]);
+        chart::install("--set shares=4,nodeLabels=true");
+    }
     // The dead Nodes copy the live one's status, so that they have room for the Job's pod too.
     let status = sh("kubectl get node rig -o json | jq -c '.status | {allocatable, capacity}'");
     for (name, shares) in [("dead-with-gpu", Some("4")), ("dead-without", None)] {
@@ -105,14 +112,19 @@ fn dead_nodes() {
         &format!("kubectl get nodes -o json | jq '[.items[] | select({is_dead})] | length'"),
         2,
     );
-    sh(r#"kubectl get resourceslices -o json | jq '.items[0] | .metadata = {name: "dead"}
-          | .spec.nodeName = "dead-with-gpu" | .spec.pool.name = "dead"' | kubectl create -f -"#);
+    if has_slices {
+        sh(r#"kubectl get resourceslices -o json | jq '.items[0] | .metadata = {name: "dead"}
+              | .spec.nodeName = "dead-with-gpu" | .spec.pool.name = "dead"' | kubectl create -f -"#);
+    }
 
     let message = uninstall().unwrap();
     for words in ["dead-with-gpu: passed over", "dead-without: passed over", "Cleaned 1 node."] {
         assert!(message.contains(words), "{message}");
     }
-    assert_eq!([sh(ALL_LABELS), sh(SLICES)], ["[]", "0"]);
+    assert_eq!(sh(ALL_LABELS), "[]");
+    if has_slices {
+        assert_eq!(sh(SLICES), "0");
+    }
     // No kubelet is there to confirm the end of their pods.
     sh(&format!("{KUBECTL} delete pods --field-selector spec.nodeName!=rig --force"));
     assert_clean();

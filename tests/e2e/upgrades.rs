@@ -8,6 +8,7 @@ use crate::chart::{self, HELM, KUBECTL, OUR_LABELS, agent_query, wait_for_clean_
 use crate::dra::{self, CONSUMABLE, SLICES, one_gpu};
 use crate::fake_host::{install_gke_driver, mount_fake_host};
 use crate::hosts::Card;
+use crate::kubernetes::{can_run_in_dra, has_dra};
 use crate::pods::{fingerprint, opened_by, wait_for_pods};
 use crate::shell::{fails, sh, wait_for_output};
 use crate::stock::plugin::Supervisor;
@@ -15,13 +16,13 @@ use crate::workload::{Spec, create, template};
 
 pub const ALL: &[Scenario] = &[
     Scenario::on_node("upgrades: through all four modes, with a pod across each step", all_modes)
-        .with_gates(CONSUMABLE),
+        .with_gates_if_dra(CONSUMABLE),
     Scenario::on_node("upgrades: from dra to builtin, the pod of a claim can end", under_a_claim)
         .with_gates(CONSUMABLE),
     Scenario::on_node("upgrades: from dra with no pod, and by a rollback, doctor is clean", idle)
         .with_gates(CONSUMABLE),
     Scenario::on_node("upgrades: a node is left out only without pods, and is cleaned", left_out)
-        .with_gates(CONSUMABLE),
+        .with_gates_if_dra(CONSUMABLE),
 ];
 
 /// A script that prints the Node's labels, annotations and spec, and every file in the directories
@@ -39,14 +40,14 @@ fn all_modes() {
     let mut plugin = Some(Supervisor::start());
     chart::install("--set shares=4,gke=true,nodeLabels=true");
     allocatable("nvidia.com/gpu", 4);
-    create([template(
-        "gpu",
-        json!([{"name": "gpu", "exactly": {"deviceClassName": "gpushare.io"}}]),
-    )]);
+    let mut modes = vec!["stock", "links", "builtin", "stock"];
+    if can_run_in_dra("the steps to and from dra") {
+        modes.insert(3, "dra");
+        let requests = json!([{"name": "gpu", "exactly": {"deviceClassName": "gpushare.io"}}]);
+        create([template("gpu", requests)]);
+    }
 
-    for (mode, next) in
-        [("stock", "links"), ("links", "builtin"), ("builtin", "dra"), ("dra", "stock")]
-    {
+    for &[mode, next] in modes.array_windows() {
         let spec = match mode {
             "builtin" => Spec::asking_for("gpushare.io/nvidia", 1),
             "dra" => Spec::with_claim("gpu"),
@@ -113,9 +114,7 @@ fn idle() {
 }
 
 fn left_out() {
-    dra::install(&dra::cards()[2..], 4);
-    one_gpu("holder");
-    wait_for_pods(1, 0);
+    dra::install_with_holder();
     sh("kubectl label node rig pool=a cores=2; kubectl taint node rig dedicated=a:NoSchedule");
     let upgrade = |values: &str| {
         format!(
@@ -148,9 +147,9 @@ fn left_out() {
     fails(&format!("{} 2>&1", upgrade(&in_pool("b"))), "default/holder");
     sh("kubectl delete pod holder --timeout 1m");
     sh(&upgrade(&in_pool("b")));
-    assert_eq!(
-        [sh(OUR_LABELS), sh(SLICES), sh("find /run/{cdi,gpushare} -type f")],
-        ["{}", "0", ""]
-    );
+    assert_eq!([sh(OUR_LABELS), sh("find /run/{cdi,gpushare} -type f")], ["{}", ""]);
+    if has_dra() {
+        assert_eq!(sh(SLICES), "0");
+    }
     chart::uninstall();
 }
