@@ -35,6 +35,7 @@ mod tenants;
 mod uninstall;
 mod upgrades;
 mod usage;
+mod versions;
 mod workload;
 
 use std::panic::catch_unwind;
@@ -141,6 +142,7 @@ impl Scenario {
 fn main() -> ExitCode {
     let all = [
         runbooks::ALL,
+        versions::ALL,
         fleet::ALL,
         monitoring::ALL,
         upgrades::ALL,
