@@ -16,6 +16,7 @@ mod hosts;
 mod agent;
 mod builtin;
 mod busy;
+mod cgroup_v2;
 mod chart;
 mod claims;
 mod dra;
@@ -166,11 +167,12 @@ fn main() -> ExitCode {
         INSIDE => all
             .chain(soak::ALL)
             .chain(packages::IN_VM)
+            .chain(cgroup_v2::IN_VM)
             .find(|scenario| scenario.name == argument(2))
             .unwrap()
             .run_inside(),
         SOAK => start_all(soak::ALL.iter().filter(is_picked)),
-        VM => start_all(packages::IN_VM.iter().filter(is_picked)),
+        VM => start_all(packages::IN_VM.iter().chain(cgroup_v2::IN_VM).filter(is_picked)),
         filter => start_all(all.filter(|scenario| scenario.name.contains(filter))),
     };
     if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
