@@ -8,8 +8,6 @@ on:
 permissions:
   contents: read
 
-# The tests on a real kubelet need Debian 12 with cgroup v1, which hosted runners lack.
-# `.ci/run` runs everything on such a machine.
 jobs:
   test:
     runs-on: ubuntu-24.04
@@ -20,6 +18,28 @@ jobs:
       - run: rustup default 1.95
       - run: make lint test demo
       - run: make manifests && git diff --exit-code
+
+  e2e:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        kubernetes: ["1.30", "1.34"]
+    env:
+      KUBERNETES: ${{ matrix.kubernetes }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # The upgrade and rollback scenarios build an earlier commit.
+          fetch-depth: 0
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: rustup toolchain install 1.95 --profile minimal
+      - run: rustup default 1.95
+      # The rig needs root, and root needs this user's toolchain.
+      - run: sudo env "PATH=$PATH" "HOME=$HOME" make e2e QUICK=1 "KUBERNETES=$KUBERNETES"
 
   packages:
     # The oldest glibc of the hosted runners.
