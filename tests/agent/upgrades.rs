@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::hosts::{Card, Host};
 use crate::support::{
-    CONFIG, Daemon, DeviceManager, KNOWN, Kubelet, OWN_AMD, ROCM_ENTRIES, SOCKETS, eventually, radeon, radeon_share, t4,
+    CONFIG, Daemon, DeviceManager, KNOWN, Kubelet, OWN_AMD, ROCM_ENTRIES, SOCKETS, eventually,
+    radeon, radeon_share, t4,
 };
 
 const KNOWN_FORMAT_1: &str = include_str!("ledgers/known-format-1.json");

@@ -10,7 +10,8 @@ use crate::hosts::Card;
 use crate::shell::{sh, wait_for_output};
 use crate::workload::{Spec, create};
 
-pub const ALL: &[Scenario] = &[Scenario::on_node("large: 32,760 shares fit the chart's memory limit", fits)];
+pub const ALL: &[Scenario] =
+    &[Scenario::on_node("large: 32,760 shares fit the chart's memory limit", fits)];
 
 const SHARES: usize = 32_760;
 const RESOURCE: &str = "gpushare.io/amd";
@@ -35,7 +36,8 @@ fn fits() {
 /// `doctor` runs in the agent's cgroup too.
 fn check_memory(mode: &str) {
     assert_eq!(sh(&agent_query("doctor", "[.gpus[].shares] | add")), SHARES.to_string());
-    let pod = |field| sh(&format!("{KUBECTL} get pods {AGENTS} -o 'jsonpath={{.items[0].{field}}}'"));
+    let pod =
+        |field| sh(&format!("{KUBECTL} get pods {AGENTS} -o 'jsonpath={{.items[0].{field}}}'"));
     assert_eq!(pod("status.containerStatuses[0].restartCount"), "0");
     let uid = pod("metadata.uid");
     let read = |v1, v2| {
