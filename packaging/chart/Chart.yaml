@@ -2,6 +2,7 @@ apiVersion: v2
 name: gpushare-agent
 description: Lets several pods use one NVIDIA, AMD or Intel GPU
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+# `make dist` puts in the version from Cargo.toml.
+version: 0.0.0
+appVersion: dev
 kubeVersion: ">=1.26.0-0"

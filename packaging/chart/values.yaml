@@ -40,10 +40,11 @@ watchNode: false
 # use the values here.
 config: ""
 
-# No image is published: build the Dockerfile, and push it to a registry of yours.
+# A released chart names its own image. With the chart in the source tree, name one that you have pushed.
 image:
   repository: localhost/gpushare-agent
-  tag: dev
+  # Empty for the chart's appVersion, so that the image follows an upgrade of the chart.
+  tag: ""
   # Such as sha256:3f9c…. It wins over the tag.
   digest: ""
   pullPolicy: IfNotPresent

@@ -63,7 +63,7 @@ spec:
       containers:
         - name: done
           command: [sleep, infinity]
-          {{- include "gpushare.image" $root.Values | nindent 10 }}
+          {{- include "gpushare.image" $root | nindent 10 }}
           {{- include "gpushare.powerless" . | nindent 10 }}
 ---
 apiVersion: batch/v1
@@ -82,6 +82,6 @@ spec:
       containers:
         - name: wait
           args: {{ prepend .job "hook" | toJson }}
-          {{- include "gpushare.image" $root.Values | nindent 10 }}
+          {{- include "gpushare.image" $root | nindent 10 }}
           {{- include "gpushare.powerless" . | nindent 10 }}
 {{- end }}

@@ -33,10 +33,14 @@
 {{- end }}
 {{- end }}
 
+{{/* It takes the chart's context. */}}
 {{- define "gpushare.image" -}}
-image: {{ print .image.repository (empty .image.digest | ternary (print ":" .image.tag) (print "@" .image.digest)) | quote }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{- with .Values -}}
+image: {{ print .image.repository (empty .image.digest | ternary (print ":" $tag) (print "@" .image.digest)) | quote }}
 imagePullPolicy: {{ .image.pullPolicy }}
 resources: {{- toYaml .resources | nindent 2 }}
+{{- end }}
 {{- end }}
 
 {{- define "gpushare.powerless" -}}
@@ -52,7 +56,7 @@ securityContext:
 {{/* A container that works on the host. */}}
 {{- define "gpushare.container" -}}
 {{- with .Values -}}
-{{ include "gpushare.image" . }}
+{{ include "gpushare.image" $ }}
 env:
   - {name: GPUSHARE_ROOT, value: /host}
   - {name: GPUSHARE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}

@@ -21,7 +21,7 @@ spec:
   containers:
     - name: check
       args: [--root, /host, check]
-      {{- include "gpushare.image" .Values | nindent 6 }}
+      {{- include "gpushare.image" . | nindent 6 }}
       {{- include "gpushare.powerless" . | nindent 6 }}
       {{- with .Values.env }}
       env: {{- toYaml . | nindent 8 }}
