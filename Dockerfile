@@ -5,6 +5,7 @@ COPY . .
 RUN cargo build --locked --release --bin gpushare-agent \
     && packaging/image-root target/release/gpushare-agent /image
 
+# packaging/pack-image builds only this stage, from files that were cross-built.
 FROM scratch
 COPY --from=build /image /
 ENV PATH=/usr/bin

@@ -1,6 +1,6 @@
 #cloud-config
 # GPU shares on a Debian or Ubuntu node, at this boot and at every later one.
-# Put the deb from `make dist` where the node can fetch it, and its address below.
+# Put the address of a release's deb below, or of one from `make dist`.
 write_files:
   - path: /etc/gpushare/config.d/50-cloud-init.toml
     content: |
