@@ -138,3 +138,31 @@ impl Limit {
 fn is_within(in_force: Option<u64>, wanted: u64) -> bool {
     in_force.is_some_and(|bytes| bytes <= wanted)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_limit_that_is_rounded_down_to_pages_of_any_size_holds_and_is_still_ours() {
+        const BUDGET: u64 = (16 << 30) / 3;
+        for page in [4 << 10, 16 << 10, 64 << 10] {
+            let (mut limits, in_force) = (Limits::default(), Cell::new(None));
+            let mut set = |wanted| {
+                let step = limits.step("/pod", &Means::Dmem { region: "vram".into() }, wanted);
+                let write = |bytes: Option<u64>| {
+                    in_force.set(bytes.map(|bytes| bytes / page * page));
+                    Ok(())
+                };
+                limits.begin(&step);
+                limits.finish(&step, step.request.carry_out(|| Ok(in_force.get()), write));
+                assert_eq!(limits.failures().next(), None);
+                in_force.get()
+            };
+            assert_eq!(set(Some(BUDGET)), Some(BUDGET - BUDGET % page));
+            assert_eq!(set(None), None);
+        }
+    }
+}

@@ -98,6 +98,9 @@ fn a_cordon_that_would_do_nothing_is_refused() {
 
 #[test]
 fn it_is_not_linked_with_libudev() {
+    if crate::peers::emulated().is_some() {
+        return crate::support::skip("ldd cannot read another architecture");
+    }
     let libraries = |binary| {
         String::from_utf8(Command::new("ldd").arg(binary).output().unwrap().stdout).unwrap()
     };

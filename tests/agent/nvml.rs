@@ -4,7 +4,8 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::hosts::Host;
+use crate::hosts::{Card, Host};
+use crate::peers::emulated;
 use crate::support::{CONFIG, Daemon, LABELS, Nvml, Plugin, eventually, t4};
 
 const LIB: &str = "/usr/lib64";
@@ -27,6 +28,20 @@ fn nvml_reports_the_memory_wherever_the_driver_is_installed() {
             (gpu["uuid"].as_str(), run.finding("nvml-unavailable")),
             (Some(&*t4().uuid()), None)
         );
+    }
+}
+
+/// A GH200 or a GB10 also has its GPU in a PCI domain other than 0.
+#[test]
+fn nvml_is_found_in_debians_directory_for_the_agents_own_architecture() {
+    let own = if emulated().is_some() { "aarch64" } else { std::env::consts::ARCH };
+    for machine in ["x86_64", "aarch64"] {
+        for below in ["", "/nvidia/current"] {
+            let host = Host::with(&[&Card::t4("0009:01:00.0", 0)]);
+            Nvml::install(&host, &format!("/usr/lib/{machine}-linux-gnu{below}"), "ok");
+            assert_eq!(host.ok("--once").column("gpus", "pci"), json!(["0009:01:00.0"]));
+            assert_eq!(has_memory_label(&host), machine == own, "{machine}{below}");
+        }
     }
 }
 

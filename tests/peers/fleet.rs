@@ -38,7 +38,7 @@ impl Fleet {
     }
 
     pub fn kubectl_gpushare(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_kubectl-gpushare"));
+        let mut command = Command::new(super::binary(env!("CARGO_BIN_EXE_kubectl-gpushare")));
         command
             .env_clear()
             .arg("--kubeconfig")

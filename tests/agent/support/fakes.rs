@@ -9,13 +9,14 @@ use std::sync::{LazyLock, Mutex};
 
 use super::SOCKETS;
 use crate::hosts::Host;
+use crate::peers::emulated;
 
-fn compile(source: &str, name: &str, flags: &[&str]) -> PathBuf {
+fn compile(compiler: &str, source: &str, name: &str, flags: &[&str]) -> PathBuf {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/agent/c").join(source);
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
     // The result is renamed into place, since another test process may be running the last build.
     let temporary = directory.join(format!("{name}.{}", std::process::id()));
-    let mut cc = Command::new("cc");
+    let mut cc = Command::new(compiler);
     cc.args(["-Wall", "-Wextra", "-Werror"]).args(flags).arg(source).arg("-o").arg(&temporary);
     assert!(cc.status().unwrap().success());
     fs::rename(temporary, directory.join(name)).unwrap();
@@ -26,8 +27,10 @@ pub struct Nvml<'a>(&'a Host);
 
 impl<'a> Nvml<'a> {
     pub fn install(host: &'a Host, directory: &str, mode: &str) -> Self {
-        static LIBRARY: LazyLock<PathBuf> =
-            LazyLock::new(|| compile("nvml.c", "nvml.so", &["-shared", "-fPIC"]));
+        static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
+            let compiler = if emulated().is_some() { "aarch64-linux-gnu-gcc" } else { "cc" };
+            compile(compiler, "nvml.c", &format!("nvml-{compiler}.so"), &["-shared", "-fPIC"])
+        });
         let nvml = Self(host);
         nvml.set(mode);
         host.write(&format!("{directory}/libnvidia-ml.so.550"), fs::read(&*LIBRARY).unwrap());
@@ -111,7 +114,11 @@ impl Plugin {
     fn program(name: &'static str) -> Command {
         static PROGRAMS: Mutex<BTreeMap<&str, PathBuf>> = Mutex::new(BTreeMap::new());
         Command::new(
-            PROGRAMS.lock().unwrap().entry(name).or_insert_with(|| compile("plugin.c", name, &[])),
+            PROGRAMS
+                .lock()
+                .unwrap()
+                .entry(name)
+                .or_insert_with(|| compile("cc", "plugin.c", name, &[])),
         )
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::hosts::Host;
+use crate::peers::binary;
 
 #[derive(Debug)]
 pub struct Run {
@@ -17,7 +18,7 @@ pub struct Run {
 impl Host {
     /// Builds the agent's command for this host. `arguments` are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = self.agent_command(env!("CARGO_BIN_EXE_gpushare-agent"));
+        let mut command = self.agent_command(binary(env!("CARGO_BIN_EXE_gpushare-agent")));
         command.env_clear().env("FAKE_NVML", self.path("/nvml"));
         command.env("KUBECONFIG", self.path("/kubeconfig"));
         command.arg("--root").arg(self.root()).args(arguments.split_whitespace());
