@@ -31,7 +31,7 @@ test-arm: build-arm ## Run the integration tests on the arm64 agent, under qemu-
 fuzz: deps ## Try each parser on a million damaged samples
 	PROPTEST_CASES=1000000 PROPTEST_RNG_SEED=$$(date +%s) cargo test --locked --lib fuzz
 
-e2e: deps ## Run the tests on a real kubelet and a real systemd; needs root, Debian 12 and micromamba
+e2e: deps ## Run the tests on a real kubelet and a real systemd; takes KUBERNETES, QUICK and ONLY; needs root and micromamba
 	tests/e2e/rig/setup
 	tests/e2e/prepare "$(CARGO_TARGET_DIR)" $(if $(QUICK),quick,full)
 	cargo test --locked --test e2e -- $(ONLY)
@@ -40,11 +40,11 @@ soak: deps ## Disrupt a busy node for MINUTES=15, in builtin and in dra; takes O
 	tests/e2e/rig/setup
 	cargo test --locked --test e2e -- --soak $(ONLY)
 
-vm: deps ## Test memory limits on a real kernel, which the first run builds; needs what e2e needs
+vm: deps ## Test memory limits on a real kernel, which the first run builds, and a node on cgroup v2; takes ONLY; needs what e2e needs
 	tests/e2e/rig/setup
 	tests/e2e/rig/setup-vm
 	tests/e2e/prepare "$(CARGO_TARGET_DIR)" quick
-	cargo test --locked --test e2e -- --vm
+	cargo test --locked --test e2e -- --vm $(ONLY)
 
 build: deps ## Build gpushare-agent and kubectl-gpushare in target/release
 	cargo build --locked --release
@@ -96,6 +96,7 @@ manifests: ## Render packaging/manifests from the chart; needs helm
 	packaging/render-manifests packaging/manifests
 
 bench: deps ## Measure the release build's speed and memory
+	@scripts/install-deps time
 	cargo bench --locked --bench speed -- $(ONLY)
 
 lint: deps ## Run rustfmt, clippy, shellcheck, actionlint and cargo-deny

@@ -29,6 +29,7 @@ mod large;
 mod monitoring;
 mod packages;
 mod pods;
+mod release;
 mod runbooks;
 mod shell;
 mod soak;
@@ -158,6 +159,7 @@ fn main() -> ExitCode {
         usage::ALL,
         busy::ALL,
         packages::ALL,
+        release::ALL,
         chart::ALL,
         stock::ALL,
     ];

@@ -37,7 +37,12 @@ fn steps<const N: usize>(heading: &str) -> [impl Fn(); N] {
         let left_out = FOR_DRA.iter().filter(|_| !has_dra());
         let block = left_out.fold(block.to_owned(), |block, text| block.replace(text, ""));
         move || {
-            println!("{}", sh(&format!("NODE=rig GPU={FIRST} PLUGIN=stock-plugin\n{block}")));
+            println!(
+                "{}",
+                sh(&format!(
+                    "chart=packaging/chart NODE=rig GPU={FIRST} PLUGIN=stock-plugin\n{block}"
+                ))
+            );
         }
     })
 }
