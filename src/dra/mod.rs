@@ -105,7 +105,12 @@ pub async fn serve(
     loop {
         let wanted = state.borrow_and_update().socket.clone();
         directory_watch.watch(host, wanted.as_ref().and_then(|path| path.parent()));
-        socket.take_if(|old| Some(&old.path) != wanted.as_ref() || !old.served.is_in_place(host));
+        socket.take_if(|old| !old.served.is_in_place(host));
+        let outdated = socket.take_if(|old| Some(&old.path) != wanted.as_ref());
+        if let (Some(old), Some(_)) = (outdated, &wanted) {
+            // The kubelet has turned out to be elsewhere, and no reconcile looks here any more.
+            host.remove(&old.path).ok();
+        }
         let mut cause = None;
         if let (Some(path), None) = (wanted, &socket) {
             service.registration.send_replace(None);

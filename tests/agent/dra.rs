@@ -243,6 +243,21 @@ fn a_prepared_claim_outlasts_its_mode_and_clean_waits_for_it() {
 }
 
 #[test]
+fn the_socket_follows_a_late_kubelet_to_its_root_and_leaves_nothing_behind() {
+    let (host, _server) = node(&[&radeon()]);
+    let root = "/var/lib/k0s/kubelet";
+    host.directory(&format!("{root}/plugins_registry"));
+    let kubelet = Kubelet::start_in(&host, root);
+    kubelet.stall(true);
+    let _agent = Daemon::spawn(host.command(""));
+    let has_socket = |root| !host.names(&format!("{root}/plugins_registry")).is_empty();
+    eventually("a socket", || has_socket("/var/lib/kubelet") || has_socket(root));
+    kubelet.stall(false);
+    Driver::connect(&host, root);
+    assert!(!has_socket("/var/lib/kubelet"));
+}
+
+#[test]
 fn a_record_of_format_1_opens_and_a_claim_that_was_deleted_meanwhile_is_dropped() {
     let (host, server) = node(&[&radeon()]);
     host.write(RECORD, FORMAT_1);
