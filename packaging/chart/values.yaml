@@ -98,7 +98,7 @@ nodeSelector:
 affinity: {}
 resources:
   requests: {cpu: 10m, memory: 32Mi}
-  # NVML and tens of thousands of symlinks need far more than the idle agent.
+  # NVML needs far more than the idle agent, and the pod is charged for its symlinks in /dev.
   limits: {cpu: "1", memory: 256Mi}
 # Stopping an agent changes no share.
 updateStrategy:
