@@ -120,6 +120,7 @@ fn cause(snapshot: &Snapshot, shared: &SharedGpu) -> Option<usize> {
     let takes_label =
         shared.gpu.vendor == Vendor::Nvidia && snapshot.labels.contains_key(NVIDIA_CONFIG);
     let obstacle = shared.obstacle.as_ref().map(|obstacle| obstacle.code);
+    let lacks_plugin = snapshot.has(Code::NoPlugin) && allocations.advertised(shared) == Some(0);
     let can_explain = |code: &&Code| match (code, shared.advertise) {
         (Code::GpuFault, _) => shared.failure().is_some(),
         (Code::ComputeMode | Code::LibrariesMissing | Code::CdiOff, mode) => {
@@ -139,6 +140,7 @@ fn cause(snapshot: &Snapshot, shared: &SharedGpu) -> Option<usize> {
         (Code::MemoryScattered, mode) => mode == Advertise::Builtin,
         (Code::WaitingForPods, Advertise::Builtin) => is_held,
         (Code::WaitingForPods, Advertise::Dra) => shared.held_in_other_modes > 0,
+        (Code::WaitingForPods, _) => !lacks_plugin,
         _ => true,
     };
     let is_cause = |finding: &Finding, code: Code| {

@@ -111,7 +111,11 @@ pub fn diagnose(snapshot: &mut Snapshot, evidence: &Evidence) -> Vec<Check> {
         // The findings are sorted by level, gravest first.
         let mut serious = snapshot.findings.iter().filter(|finding| finding.level != Level::Info);
         if let Some(gravest) = serious.find(|finding| codes.contains(&finding.code)) {
-            detail += &format!("; see {}", gravest.code);
+            detail = match verdict {
+                // That finding does not explain what was not checked.
+                Verdict::NotChecked => format!("see {}; also, {detail}", gravest.code),
+                _ => format!("{detail}; see {}", gravest.code),
+            };
             verdict =
                 if gravest.level == Level::Error { Verdict::Failed } else { Verdict::Warning };
         }

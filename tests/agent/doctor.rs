@@ -31,6 +31,13 @@ fn verdict(run: &Run, step: &str) -> String {
     check.unwrap()["verdict"].as_str().unwrap().into()
 }
 
+/// Returns the finding that says why this GPU does not have the count that is wanted.
+fn mismatch(run: &Run, gpu: &str) -> String {
+    let json = run.json();
+    let mut findings = json["findings"].as_array().unwrap().iter().map(ToString::to_string);
+    findings.find(|finding| finding.contains(&format!("GPU {gpu}: wanted"))).unwrap()
+}
+
 #[test]
 fn a_sound_node_passes_every_step_and_nothing_is_disturbed() {
     let host = Host::with(&[&t4()]);
@@ -73,6 +80,10 @@ fn what_cannot_be_checked_is_not_called_fine() {
     assert_eq!(run.column("checks", "verdict"), json!(verdicts));
     run.finds("not-checked", &["warning"]);
     run.finds("labels-not-carried", &["kubectl label", "gpushare.io/shares=4"]);
+
+    host.ok("--once --advertise builtin");
+    let text = host.run("doctor").stdout;
+    assert!(text.contains("see nvidia-incomplete; also, NVML did not tell"), "{text}");
 }
 
 #[test]
@@ -120,11 +131,13 @@ fn a_plugin_that_lacks_the_patch_advertises_one() {
 
 #[test]
 fn a_count_that_waits_for_a_pod_is_given_as_the_cause() {
-    let (host, kubelet) = provisioned(Host::with(&[&t4()]).on_gke(), "--shares 1");
+    let (host, kubelet) = provisioned(Host::with(&[&t4(), &radeon()]).on_gke(), "--shares 1");
     kubelet.offer(NVIDIA, ["nvidia0"]);
     kubelet.admit("job", NVIDIA, "nvidia0");
     host.ok("--once --shares 16");
-    host.exits(1, "doctor").finds("advertised-differs", &["advertised 1", "team/job"]);
+    let run = host.exits(1, "doctor");
+    assert!(mismatch(&run, "0000-00-04-0").contains("team/job"), "{}", run.stdout);
+    assert!(mismatch(&run, "0000-0b-00-0").contains("is not running"), "{}", run.stdout);
 }
 
 #[test]
@@ -252,12 +265,7 @@ fn the_cause_of_a_low_count_is_the_first_that_bears_on_that_gpu() {
     let (host, kubelet) = provisioned(host, "");
     let _plugin = Plugin::nvidia(&host, None);
     kubelet.offer(NVIDIA, [t4().uuid()]);
-    let cause = || {
-        let json = host.exits(1, "doctor").json();
-        let mut findings =
-            json["findings"].as_array().unwrap().iter().map(|finding| finding.to_string());
-        findings.find(|finding| finding.contains("GPU 0000-00-04-0: wanted")).unwrap()
-    };
+    let cause = || mismatch(&host.exits(1, "doctor"), "0000-00-04-0");
     assert!(cause().contains("nothing carries the labels"), "{}", cause());
     host.write(CONFIG, "nvidia_config_label = true\nshares = 7");
     host.ok("--once");
