@@ -76,6 +76,7 @@ dist-macos: ## Build kubectl-gpushare for both kinds of Mac in target/macos; nee
 release: dist build-arm $(SYSROOTS)/amd64 ## Build and check a whole release in target/dist; needs Debian 12 on x86-64; takes REGISTRY and HOMEPAGE
 	@scripts/install-deps buildah skopeo jq syft qemu-aarch64-static rpm2archive
 	packaging/dist "$(CARGO_TARGET_DIR)/$(ARM)/release/gpushare-agent" "$(DIST)"
+	packaging/pack-chart "$(REGISTRY)" "$(DIST)" "$(HOMEPAGE)"
 	packaging/pack-image "$(HOMEPAGE)" "$(DIST)" \
 		"$(CARGO_TARGET_DIR)/release/gpushare-agent" "$(SYSROOTS)/amd64" \
 		"$(CARGO_TARGET_DIR)/$(ARM)/release/gpushare-agent" "$(SYSROOTS)/arm64"

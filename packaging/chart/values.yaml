@@ -82,7 +82,7 @@ metrics:
   prometheusNamespace: monitoring
   # A PrometheusRule with the alerts of docs/alerts.md. They need the PodMonitor, or a scrape like it.
   alerts: false
-  # Where your copy of docs/ can be read, for the alerts' links.
+  # Where docs/ can be read, for the alerts' links.
   docsUrl: docs
   # The labels by which Prometheus picks those two, such as `release: kube-prometheus-stack`.
   labels: {}

@@ -43,7 +43,9 @@ fn published() {
     sh(&format!("make publish DIST={SHIPPED}"));
 
     sh("ctr images tag localhost/busybox:rig docker.io/library/busybox:1.37");
-    sh(&from_readme("helm install"));
+    let notes = sh(&from_readme("helm install"));
+    let manual = format!("https://example.com/gpushare-agent/blob/v{VERSION}/docs/isolation.md");
+    assert!(notes.contains(&manual), "{notes}");
     allocatable("gpushare.io/nvidia", 4);
     wait_for_pods(4, 0);
     for pod in pods::running() {
