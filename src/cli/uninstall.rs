@@ -58,7 +58,8 @@ pub async fn run(Context { host, sources, .. }: &Context, hook: &Hook) -> Reply 
             uninstall::await_cleaners(sources, cleaners, Step::Check).await,
             "Checked",
             "The upgrade is refused, since it would take the agents off these nodes. Delete such \
-             pods, and try again. With --no-hooks it goes ahead at their cost, and cleans no node.",
+             pods, and try again. With --no-hooks it goes ahead at their cost, and cleans no node. \
+             So does a rollback to this revision: always tell `helm rollback` which one you want.",
         ),
         Hook::PostUpgrade { cleaners } => summary(
             uninstall::await_cleaners(sources, cleaners, Step::Clean).await,
