@@ -8,9 +8,6 @@ use crate::kubelet::{ask_runtime, runtime_by_files, runtime_stamps};
 use crate::model::Runtime;
 use crate::watch::Backoff;
 
-/// A healthy runtime responds in a few milliseconds. A slow one is asked again later.
-const TIME_LIMIT: Duration = Duration::from_millis(500);
-
 pub struct RuntimeQuery {
     /// The sockets' stamps at the last request.
     stamps: Vec<Option<FileStamp>>,
@@ -37,13 +34,14 @@ impl RuntimeQuery {
             self.retry.reset();
         }
         if has_restarted || (self.retry.due_at.is_some() && self.retry.is_due()) {
-            let answer = ask_runtime(&host, TIME_LIMIT).await;
+            let answer = ask_runtime(&host).await;
             match answer {
                 None if stamps.iter().any(Option::is_some) => self.retry.grow(),
                 _ => self.retry.reset(),
             }
-            self.answer = answer.or(self.answer);
+            self.answer = answer.or(self.answer.map(|last| Runtime { is_in_doubt: true, ..last }));
         }
-        self.answer.unwrap_or_else(|| runtime_by_files(&host))
+        let is_in_doubt = self.retry.due_at.is_some();
+        self.answer.unwrap_or_else(|| Runtime { is_in_doubt, ..runtime_by_files(&host) })
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::lists::DeviceLists;
 use super::refusal::{Refusal, Scattered};
 use crate::model::text::listed;
-use crate::model::{ContainerEdits, GpuFiles, Libraries, ShareId, SharedGpu, cdi};
+use crate::model::{ContainerEdits, GpuFiles, Libraries, Runtime, ShareId, SharedGpu, cdi};
 use crate::policy::GpuRequest;
 
 /// Returns the response to Allocate. In `lists`, the last holders of `ids` must have released them.
@@ -13,6 +13,7 @@ pub fn allocate(
     lists: &DeviceLists,
     resource: &str,
     ids: &[String],
+    runtime: Runtime,
 ) -> Result<ContainerEdits, Refusal> {
     let mut shares = BTreeSet::new();
     for id in ids {
@@ -30,7 +31,7 @@ pub fn allocate(
         return Err(Refusal::Empty(resource.into()));
     }
     if shares.is_empty() {
-        return Ok(edits(lists, &lists.monitored().collect::<Vec<_>>(), &shares, None));
+        return Ok(edits(lists, runtime, &lists.monitored().collect::<Vec<_>>(), &shares, None));
     }
     let has_share = |shared: &&SharedGpu| shares.iter().any(|share| share.gpu == shared.gpu.id);
     let gpus: Vec<_> = lists.shared_gpus.values().filter(has_share).collect();
@@ -39,12 +40,13 @@ pub fn allocate(
         let gpus = listed(gpus.iter().map(|shared| shared.gpu.id));
         return Err(Scattered::OverGpus { gpus }.into());
     }
-    Ok(edits(lists, &gpus, &shares, share_bytes.map(|bytes| bytes * shares.len() as u64)))
+    Ok(edits(lists, runtime, &gpus, &shares, share_bytes.map(|bytes| bytes * shares.len() as u64)))
 }
 
 /// Device nodes serve a runtime without CDI. With CDI, a replayed response also gets current names.
 fn edits(
     lists: &DeviceLists,
+    runtime: Runtime,
     shared_gpus: &[&SharedGpu],
     shares: &BTreeSet<ShareId>,
     memory_bytes: Option<u64>,
@@ -58,7 +60,7 @@ fn edits(
     let mut edits = ContainerEdits { variables: request.variables(&[]), ..Default::default() };
     // Since 2.3, a containerd that has CDI off fails a container that names a CDI device.
     let has_spec = lists.provisioned.as_ref().is_some_and(|files| files.has_cdi_spec);
-    edits.cdi_devices = match has_spec && !lists.runtime.lacks_cdi() {
+    edits.cdi_devices = match has_spec && !runtime.lacks_cdi() {
         false => Vec::new(),
         true if shares.is_empty() => vec![cdi::gpu(cdi::ALL)],
         true => gpus.iter().map(|gpu| cdi::gpu(gpu.id)).collect(),
@@ -77,7 +79,7 @@ fn edits(
     ));
     // CRI-O refuses a privileged container a device whose path differs from the host's, unless that
     // comes by CDI. A kubelet before 1.29 passes CDI devices on only as an annotation.
-    if lists.runtime.is_cri_o && has_cdi {
+    if runtime.is_cri_o && has_cdi {
         edits.annotations.insert(annotation(shares), edits.cdi_devices.join(","));
         return edits;
     }

@@ -29,7 +29,7 @@ pub use unchanged::{stand_with_holders, stand_with_inputs};
 pub use update::{ListInputs, refused, update};
 
 use crate::host::Host;
-use crate::model::{ContainerEdits, Finding, PLUGIN_SOCKETS};
+use crate::model::{ContainerEdits, Finding, PLUGIN_SOCKETS, Runtime};
 use crate::watch::{DirectoryWatch, or_never};
 use registration::Registration;
 
@@ -44,7 +44,12 @@ pub trait Allocator: Send + Sync {
 
     fn prefer(&self, request: ContainerRequest) -> Result<Vec<String>, Refusal>;
 
-    fn allocate(&self, resource: &str, ids: &[String]) -> Result<ContainerEdits, Refusal>;
+    fn allocate(
+        &self,
+        resource: &str,
+        ids: &[String],
+        runtime: Runtime,
+    ) -> Result<ContainerEdits, Refusal>;
 }
 
 /// An event from the plugin to the agent's event loop.
@@ -58,6 +63,7 @@ pub enum Event {
 /// The handles that the registrations and services of all resources have in common.
 #[derive(Clone)]
 struct Context {
+    host: Host,
     allocator: Arc<dyn Allocator>,
     /// A send fails only once the event loop has stopped, so the error is ignored.
     events: mpsc::UnboundedSender<Event>,
@@ -74,7 +80,7 @@ pub async fn serve(
     events: mpsc::UnboundedSender<Event>,
 ) {
     let mut registrations: BTreeMap<String, Registration> = BTreeMap::new();
-    let context = Context { allocator, events, stream_changes: Arc::default() };
+    let context = Context { host: host.clone(), allocator, events, stream_changes: Arc::default() };
     let (mut directory_watch, mut findings) = (DirectoryWatch::default(), Vec::new());
     loop {
         let lists = Arc::clone(&updates.borrow_and_update());

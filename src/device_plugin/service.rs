@@ -13,7 +13,8 @@ use super::api::device_plugin_server::DevicePlugin;
 use super::api::{AllocateRequest, AllocateResponse, DevicePluginOptions, Empty};
 use super::lists::{DeviceLists, ListedShare, NODE_STATUS_DELAY};
 use super::{ContainerRequest, Context, Event, Refusal, api};
-use crate::model::ContainerEdits;
+use crate::kubelet::ask_runtime;
+use crate::model::{ContainerEdits, Runtime};
 
 pub const OPTIONS: DevicePluginOptions =
     DevicePluginOptions { get_preferred_allocation_available: true };
@@ -43,6 +44,16 @@ impl Service {
             sleep_until(shrunk_at + NODE_STATUS_DELAY).await;
         }
         Status::failed_precondition(refusal.to_string())
+    }
+
+    /// The kubelet replays a response for as long as its pod lives. So one must not be made for a
+    /// runtime's old configuration, only because the event loop's next retry is still to come.
+    async fn current_runtime(&self) -> Runtime {
+        let known = self.context.allocator.lists().runtime;
+        match known.is_in_doubt.then(|| self.context.host.entire()).flatten() {
+            Some(host) => ask_runtime(&host).await.unwrap_or(known),
+            None => known,
+        }
     }
 }
 
@@ -161,7 +172,9 @@ impl DevicePlugin for Service {
         if !timeout(PROVISIONING_LIMIT, provisioned).await.is_ok_and(|lists| lists.is_ok()) {
             return Err(Status::unavailable("the GPUs' device nodes are not ready"));
         }
-        let allocate = |ids: &[String]| self.context.allocator.allocate(&self.resource, ids);
+        let runtime = self.current_runtime().await;
+        let allocate =
+            |ids: &[String]| self.context.allocator.allocate(&self.resource, ids, runtime);
         let containers = request.into_inner().container_requests.into_iter();
         match containers.map(|container| allocate(&container.devices_ids).map(response)).collect() {
             Ok(container_responses) => Ok(Response::new(AllocateResponse { container_responses })),

@@ -34,15 +34,17 @@ const CONTAINERD_CONFIGS: [&str; 3] = [
 ];
 /// The table of `enable_cdi` in version 2 of containerd's configuration, and in later ones.
 const CRI_TABLES: [&str; 2] = ["io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"];
-const CRI_O: Runtime = Runtime { is_cri_o: true, has_cdi: Some(true) };
+/// A healthy runtime responds in a few milliseconds.
+const TIME_LIMIT: Duration = Duration::from_millis(500);
+const CRI_O: Runtime = Runtime { is_cri_o: true, has_cdi: Some(true), is_in_doubt: false };
 
 /// These stamps change when a runtime restarts, as it must to take a new configuration.
 pub fn runtime_stamps(host: &Host) -> [Option<FileStamp>; RUNTIME_SOCKETS.len()] {
     RUNTIME_SOCKETS.map(|socket| host.stamp(socket))
 }
 
-/// Asks the runtime itself. Returns `None` if none answers within `limit`.
-pub async fn ask_runtime(host: &Host, limit: Duration) -> Option<Runtime> {
+/// Asks the runtime itself. Returns `None` if none answers in time.
+pub async fn ask_runtime(host: &Host) -> Option<Runtime> {
     let first_answer = async {
         for socket in socket_of_kubelet(host).into_iter().chain(RUNTIME_SOCKETS.map(PathBuf::from))
         {
@@ -53,7 +55,7 @@ pub async fn ask_runtime(host: &Host, limit: Duration) -> Option<Runtime> {
         }
         None
     };
-    timeout(limit, first_answer).await.ok()?
+    timeout(TIME_LIMIT, first_answer).await.ok()?
 }
 
 fn socket_of_kubelet(host: &Host) -> Option<PathBuf> {
@@ -78,7 +80,7 @@ async fn query(host: &Host, socket: &Path) -> io::Result<Runtime> {
         }
         _ => None,
     };
-    Ok(Runtime { is_cri_o: false, has_cdi })
+    Ok(Runtime { has_cdi, ..Runtime::default() })
 }
 
 /// From containerd 2.3 a null stands for the default. 1.6 has no CDI and lacks the key, and is
@@ -97,7 +99,7 @@ pub fn runtime_by_files(host: &Host) -> Runtime {
         return CRI_O;
     }
     let config = CONTAINERD_CONFIGS.into_iter().find_map(|file| host.attribute(file).ok()?);
-    Runtime { is_cri_o: false, has_cdi: config.and_then(|text| cdi_in_config(&plain(&text))) }
+    Runtime { has_cdi: config.and_then(|text| cdi_in_config(&plain(&text))), ..Runtime::default() }
 }
 
 /// Without the key the default counts, which a file of version 2 does not show.

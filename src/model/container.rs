@@ -26,6 +26,8 @@ pub struct Runtime {
     pub is_cri_o: bool,
     /// Whether it applies CDI specs. `None` if that is unknown.
     pub has_cdi: Option<bool>,
+    /// It gave no answer when last asked, so it may be starting with another configuration.
+    pub is_in_doubt: bool,
 }
 
 impl Runtime {

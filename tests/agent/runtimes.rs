@@ -32,6 +32,22 @@ fn without_cdi_a_container_gets_nodes_and_nvidias_runtime_brings_the_libraries()
     assert_eq!(host.ok("doctor").finding("cdi-off"), None);
 }
 
+/// The kubelet replays a response for the pod's life, so it must fit the runtime of that moment.
+#[test]
+fn the_first_pod_after_a_runtimes_restart_gets_what_fits_its_new_configuration() {
+    for has_cdi in [true, false] {
+        let host = Host::with(&[&t4()]).with_toolkit();
+        let runtime = Runtime::containerd(&host, !has_cdi);
+        let (manager, _agent) = host.serve("", OWN_NVIDIA, 4);
+        let gets_cdi = || !manager.admit(OWN_NVIDIA, 1).unwrap().cdi_devices.is_empty();
+        assert_eq!(gets_cdi(), !has_cdi);
+        drop(runtime);
+        let runtime = Runtime::starting_containerd(&host, has_cdi, 2);
+        eventually("the agent has asked too early", || runtime.is_ready());
+        assert_eq!(gets_cdi(), has_cdi);
+    }
+}
+
 #[test]
 fn doctor_goes_by_the_runtimes_answer_then_by_its_file_and_else_does_not_know() {
     let host = Host::with(&[&t4()]).with_toolkit();

@@ -22,7 +22,7 @@ use crate::host::{Host, TEMP_NAME};
 use crate::kubelet::PendingObservation;
 use crate::model::{
     Advertise, DOMAIN, DeviceName, FaultEvent, FaultKind, GpuId, KubeletObservation, KubeletReply,
-    Subject,
+    Runtime, Subject,
 };
 
 pub const BUILTIN: &str = "gpushare.io/nvidia";
@@ -330,7 +330,9 @@ impl Node {
         match (self.kubelet.admission.take(), &self.agent) {
             (Some(Admission::Picked(pod)), Some(agent)) => {
                 let ids = [pod.device.id.clone()];
-                if let Ok(edits) = agent.state.allocate(&pod.device.resource, &ids) {
+                if let Ok(edits) =
+                    agent.state.allocate(&pod.device.resource, &ids, Runtime::default())
+                {
                     rules::check_room(self, &pod);
                     let pod = Pod { nodes: edits.nodes.into_values().collect(), ..pod };
                     self.kubelet.admission = Some(Admission::Answered(pod));

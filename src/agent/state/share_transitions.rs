@@ -16,7 +16,7 @@ use crate::device_plugin::{
 };
 use crate::dra::DriverState;
 use crate::kubelet::read_checkpoint;
-use crate::model::{Allocations, ContainerEdits, DeviceName, KubeletObservation, Shares};
+use crate::model::{Allocations, ContainerEdits, DeviceName, KubeletObservation, Runtime, Shares};
 use crate::policy;
 use crate::stock::Tracer;
 
@@ -99,7 +99,12 @@ impl Allocator for State {
             .inspect_err(|refusal| inner.refused(request, refusal, now))
     }
 
-    fn allocate(&self, resource: &str, ids: &[String]) -> Result<ContainerEdits, Refusal> {
+    fn allocate(
+        &self,
+        resource: &str,
+        ids: &[String],
+        runtime: Runtime,
+    ) -> Result<ContainerEdits, Refusal> {
         let checkpoint = read_checkpoint(&self.host);
         let device = |id: &String| DeviceName { resource: resource.into(), id: id.clone() };
         let devices: Vec<_> = ids.iter().map(device).collect();
@@ -108,7 +113,7 @@ impl Allocator for State {
         inner.refresh(now);
         let request =
             ContainerRequest { resource, available: ids, required: &[], count: ids.len() };
-        let edits = device_plugin::allocate(&inner.lists(), resource, ids)
+        let edits = device_plugin::allocate(&inner.lists(), resource, ids, runtime)
             .inspect_err(|refusal| inner.refused(request, refusal, now))?;
 
         let ungranted = inner.boot.tracker.clone();

@@ -7,6 +7,7 @@ use tonic::Code;
 
 use super::*;
 use crate::device_plugin::{Allocator, ListInputs, Provisioned, allocate, prefer, update};
+use crate::host::Host;
 use crate::model::{Advertise, Allocations, Gpu, SharedGpu, Shares, Vendor};
 
 const RESOURCE: &str = "gpushare.io/amd";
@@ -22,8 +23,13 @@ impl Allocator for watch::Sender<Arc<DeviceLists>> {
         prefer(&self.borrow(), request)
     }
 
-    fn allocate(&self, resource: &str, ids: &[String]) -> Result<ContainerEdits, Refusal> {
-        allocate(&self.borrow(), resource, ids)
+    fn allocate(
+        &self,
+        resource: &str,
+        ids: &[String],
+        runtime: Runtime,
+    ) -> Result<ContainerEdits, Refusal> {
+        allocate(&self.borrow(), resource, ids, runtime)
     }
 }
 
@@ -36,6 +42,7 @@ impl Fixture {
     fn with_count(count: u32) -> Self {
         let lists = watch::Sender::<Arc<DeviceLists>>::default();
         let context = Context {
+            host: Host::new(&std::env::temp_dir()).unwrap(),
             allocator: Arc::new(lists.clone()),
             events: mpsc::unbounded_channel().0,
             stream_changes: Arc::default(),
