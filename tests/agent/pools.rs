@@ -77,12 +77,15 @@ fn labels_that_were_never_known_hold_up_only_the_gpus_that_they_could_matter_for
     host.exits(1, "--once --wait 1s").finds("wait-timed-out", &["the Node's labels"]);
     host.ok("check").finds("rule-not-judged", &["config.toml:3", "not known"]);
 
-    let _agent = Daemon::start(&host, "");
+    let agent = Daemon::start(&host, "");
     server.state().failing = None;
     wait_for_shares(&host, 14);
+    // The labels are saved after the shares are made.
+    agent.resync();
     assert_eq!(host.ok("check").finding("rule-not-judged"), None);
     server.set_label("pool", "training");
     wait_for_shares(&host, 4);
+    agent.resync();
     host.ok("check").finds("rule-not-judged", &["config.toml:3", "other Nodes"]);
 }
 
